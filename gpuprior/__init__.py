@@ -1,0 +1,52 @@
+"""XGBoost on top of a prior, calibrated on its leaves, with least-cost decisions."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpuprior.errors import InputError, ResourceError
+
+if TYPE_CHECKING:
+    from gpuprior.estimators.boosted import PriorClassifier, PriorRegressor, from_xgboost, load
+    from gpuprior.estimators.cost_sensitive import CostSensitiveClassifier
+    from gpuprior.estimators.density import DensityFeatures
+    from gpuprior.estimators.leaf_calibrated import LeafCalibratedClassifier
+    from gpuprior.stages.costs import Costs
+    from gpuprior.stages.priors import Prior
+    from gpuprior.stages.rules import Rule
+
+__version__ = "0.1.0"
+__all__ = [
+    "CostSensitiveClassifier",
+    "Costs",
+    "DensityFeatures",
+    "InputError",
+    "LeafCalibratedClassifier",
+    "Prior",
+    "PriorClassifier",
+    "PriorRegressor",
+    "ResourceError",
+    "Rule",
+    "from_xgboost",
+    "load",
+]
+
+# Imported on first use, so that the command line starts at once.
+_HOMES = {
+    **dict.fromkeys(["PriorClassifier", "PriorRegressor", "from_xgboost", "load"], "estimators.boosted"),
+    "CostSensitiveClassifier": "estimators.cost_sensitive",
+    "DensityFeatures": "estimators.density",
+    "LeafCalibratedClassifier": "estimators.leaf_calibrated",
+    "Costs": "stages.costs",
+    "Prior": "stages.priors",
+    "Rule": "stages.rules",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpuprior' has no attribute {name!r}")
+    return getattr(import_module(f"gpuprior.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,4 @@
+from gpuprior.cli.commands import main
+
+if __name__ == "__main__":
+    main()

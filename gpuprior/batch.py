@@ -1,0 +1,236 @@
+"""Scoring files: input streams through the model to a file or a folder, in bounded memory."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from hashlib import sha256
+from operator import add
+from typing import Any
+
+import pyarrow as pa
+
+from gpuprior import archive, scoring
+from gpuprior.data import profile, writers
+from gpuprior.data.files import Location, protect
+from gpuprior.data.folder import SUCCESS, SUMMARY, Folder
+from gpuprior.data.frames import to_arrow
+from gpuprior.data.sources import Piece, Source, batch_rows, read_all
+from gpuprior.data.table import Table, match_names, require
+from gpuprior.errors import InputError, ResourceError, quoted
+from gpuprior.model import Model
+from gpuprior.runtime import threads
+from gpuprior.runtime.device import Device, own_stream
+from gpuprior.runtime.partitions import Runner
+from gpuprior.scoring import Counts
+
+log = logging.getLogger(__name__)
+
+Advance = Callable[[int], None]  # told of each number of rows done
+
+# Parts depend on the input alone, so that a run can be finished on another number of workers.
+PARTS, LEAST_PART_ROWS = 64, 1 << 15
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Takes tables to scored Arrow tables. This is what goes to each worker."""
+
+    model: Model
+    device: Device
+    kept: tuple[str, ...]  # under the names that the tables give them
+    schema: Any  # of the output: the kept columns, then the results
+
+    def read(self, pieces: list[Piece]) -> Iterator[Table]:
+        wanted = (*self.model.needs, *scoring.cost_columns(self.model), *self.kept)
+        return read_all(pieces, wanted, self.device, batch_rows(len(wanted)) * (scoring.GPU_BATCHES if self.device == "cuda" else 1))
+
+    def _score(self, table: Table) -> tuple[Any, Counts]:
+        with own_stream(self.device if table.device == "cpu" else "cpu"):
+            rows, unseen = self.model.encode(table, self.device, costs=True)
+            results = scoring.decide(self.model, rows)
+            counts, scored = Counts.of(self.model, rows, unseen, results), to_arrow(results, scoring.labels(self.model))
+        try:
+            kept = [table.arrow(name).cast(field.type) for name, field in zip(self.kept, self.schema, strict=False)]
+        except pa.ArrowException as error:
+            raise InputError(f"{table.source}: a kept column does not fit the type that it has in the other files: {error}") from None
+        return pa.table([*kept, *scored.columns], schema=self.schema), counts
+
+    def scored(self, pieces: list[Piece]) -> Iterator[tuple[Any, Counts]]:
+        """Reading, scoring and the caller's writing overlap, where there are threads to spare."""
+        tables = threads.ahead(self.read(pieces)) if threads.count() > 1 else self.read(pieces)
+        for found in threads.stream(lambda table: scoring.within_memory(self._score, table), tables):
+            yield from found
+
+
+def _scorer(model: Model, source: Source, keep: Sequence[str], device: Device) -> tuple[Scorer, Source]:
+    """Check every file's header, and respell its names as the model does."""
+    first, needs = source.files[0], model.needs + scoring.cost_columns(model)
+    keep = list(dict.fromkeys(name.strip() for name in keep))
+    asked = match_names(first.names, tuple(keep))
+    require(asked, keep, str(first.file), ", which is to be kept")
+    places = [asked.index(name) for name in keep]
+    spelt = [first.names[at] for at in places]
+    results = {name.casefold() for name in scoring.result_names(model)}
+    if clashes := [name for name in spelt if name.casefold() in results]:
+        raise InputError(f"The kept column {quoted(clashes)} is named like an output column. Rename it, or do not keep it.")
+    if not model.schema.named and len(first.names) > len(model.schema.inputs):
+        needs += tuple(spelt)
+    kept = tuple(model.schema.align(first.names, True, needs, str(first.file))[at] for at in places)
+
+    def rename(names: tuple[str, ...], file: str) -> tuple[str, ...]:
+        return model.schema.align(names, True, needs + kept, file)
+
+    source = source.renamed(rename)
+    labels = scoring.labels(model)
+    fields = [field.with_name(name) for name, field in zip(spelt, source.schema(kept), strict=True)]
+    fields += [pa.field(name, pa.array(labels[name]).type if name in labels else pa.float64()) for name in scoring.result_names(model)]
+    return Scorer(model, device, kept, pa.schema(fields)), source
+
+
+def is_file(out: Location) -> bool:
+    return out.name.lower().endswith((".parquet", ".csv"))
+
+
+def summary_of(out: Location) -> Location:
+    return out.parent / f"{out.name}.summary.json" if is_file(out) else out / SUMMARY
+
+
+def check_output(out: Location, source: Source, *, overwrite: bool) -> None:
+    protect(out, [piece.file for piece in source.files])
+    if source.where.holds(out):
+        raise InputError(f"{out} is inside the input folder, where the next run would read it as input. Choose another path.")
+    if not is_file(out):
+        Folder(out, {}, 0).check_owned()
+    elif out.exists() and out.fs.isdir(out.path):
+        raise InputError(f"{out} is a folder, but output that ends in .parquet or .csv is one file. Choose another path.")
+    elif out.exists() and not overwrite:
+        raise InputError(f"{out} exists already. Pass --overwrite to replace it.")
+
+
+def score(
+    model: Model, source: Source, out: Location, runner: Runner, device: Device, *,
+    keep: Sequence[str] = (), overwrite: bool = False, advance: Advance = lambda rows: None,
+) -> dict[str, Any]:
+    """Score every row of `source` into `out`, and return the summary that is left beside it."""
+    began = time.perf_counter()
+    check_output(out, source, overwrite=overwrite)
+    scorer, source = _scorer(model, source, keep, device)
+    job = _job(scorer, source)
+
+    def summarise(counts: Counts, reused: int = 0) -> dict[str, Any]:
+        summary = _summary(scorer, source, job, counts) | {"output": out.url, "device": device, "runner": str(runner), "rows_reused": reused}
+        seconds = time.perf_counter() - began
+        summary |= {"seconds": seconds, "rows_per_second": (counts.rows - reused) / seconds}
+        summary_of(out).write(json.dumps(summary, indent=2).encode())
+        return summary
+
+    if is_file(out) and not runner.remote:
+        return summarise(_write_file(out, scorer.schema, scorer.scored(source.files), source, advance))
+
+    # Workers cannot share one file, so they write parts beside it, which are then joined.
+    partitions = source.partitions(wanted=PARTS, least_rows=LEAST_PART_ROWS)
+    folder = Folder(out.parent / f"_{out.name}.parts" if is_file(out) else out, job, len(partitions))
+    with folder.claimed(overwrite=overwrite):
+        done = folder.finished_parts()
+        if len(done) == folder.parts and folder.closed and summary_of(out).exists():
+            log.warning("%s is already finished, from this model and input. Pass --overwrite to score it again.", out)
+            finished = json.loads(summary_of(out).read())
+            return finished | {"rows_reused": finished["rows"], "rows_per_second": 0.0, "seconds": time.perf_counter() - began}
+        (folder.where / SUCCESS).remove()
+        reused = sum(counts["rows"] for counts in done.values())
+        advance(reused)
+        _write_parts(folder, scorer, [own for own in enumerate(partitions) if own[0] not in done], runner, advance)
+        done = folder.finished_parts()
+        if len(done) < folder.parts:
+            raise ResourceError(f"{folder.parts - len(done)} parts are not in {folder.where}. Do the workers share this file system?")
+        parts = [Counts.from_json(counts) for counts in done.values()]
+        if is_file(out):
+            summary = summarise(_write_file(out, scorer.schema, _read_parts(folder, parts), source, lambda rows: None), reused)
+            folder.discard()
+        else:
+            summary = summarise(_verified(reduce(add, parts), source), reused)
+            folder.close()
+        return summary
+
+
+def _job(scorer: Scorer, source: Source) -> dict[str, str]:
+    model = scorer.model
+    recipe = {
+        "costs": model.costs,
+        "variants": model.variants,
+        "input": [(piece.file.url, piece.stamp, piece.dialect) for piece in source.files],
+        "set of kept columns": scorer.schema.names[: len(scorer.kept)],
+    }
+    digests = {what: sha256(repr(value).encode()).hexdigest() for what, value in recipe.items()}
+    return {"model": archive.identity(replace(model, costs=None, variants=None)), **digests}
+
+
+def _verified(counts: Counts, source: Source) -> Counts:
+    if source.rows not in (None, counts.rows) or not source.unchanged():
+        raise InputError(f"{source.where} changed while it was being scored. Run again once it is at rest.")
+    return counts
+
+
+def _write_file(out: Location, schema: Any, batches: Iterable[tuple[Any, Counts | None]], source: Source, advance: Advance) -> Counts:
+    def copy(batches: Iterable[tuple[Any, Counts | None]], write: Callable[[Any], Any]) -> Counts:
+        return _verified(_drain(batches, write, advance), source)
+
+    def as_text(batch: tuple[Any, Counts | None]) -> tuple[Any, Counts | None]:
+        text, escaped = writers.as_csv(batch[0])
+        escapes.append(escaped)
+        return text, batch[1]
+
+    with out.replacing() as file:
+        if out.name.lower().endswith(".parquet"):
+            with writers.parquet_writer(file, schema) as writer:
+                return copy(batches, writer.write)
+        header, *escapes = writers.as_csv(schema.empty_table(), header=True)
+        file.write(header)
+        return replace(copy(threads.stream(as_text, batches), file.write), escaped=sum(escapes))
+
+
+def _drain(batches: Iterable[tuple[Any, Counts | None]], write: Callable[[Any], Any], advance: Advance) -> Counts:
+    def written() -> Iterator[Counts]:
+        for content, counts in batches:
+            write(content)
+            if counts:
+                advance(counts.rows)
+                yield counts
+
+    return reduce(add, written())
+
+
+def _write_parts(folder: Folder, scorer: Scorer, missing: list[tuple[int, list[Piece]]], runner: Runner, advance: Advance) -> None:
+    each_batch = (lambda rows: None) if runner.remote else advance
+
+    def write(partition: tuple[int, list[Piece]]) -> int:
+        number, pieces = partition
+        return folder.write_part(number, scorer.schema, lambda writer: _drain(scorer.scored(pieces), writer.write, each_batch).to_json())
+
+    for rows in runner.spread(missing).results(write):
+        if runner.remote:
+            advance(rows)
+
+
+def _read_parts(folder: Folder, counts: list[Counts]) -> Iterator[tuple[Any, Counts | None]]:
+    for number, own in enumerate(counts):
+        with folder.reading(number) as part:
+            for group in range(part.num_row_groups):
+                yield part.read_row_group(group), None if group else own
+
+
+def _summary(scorer: Scorer, source: Source, job: dict[str, str], counts: Counts) -> dict[str, Any]:
+    model = scorer.model
+    choices = next(reversed(scoring.labels(model).values()), ())
+    return {
+        "model": {"sha256": archive.identity(model), "variants": len(model.moves.steps) - 1},
+        "input": {"path": source.where.url, "files": len(source.files), "fingerprint": job["input"]},
+        "rows": counts.rows,
+        "decisions" if model.costs else "predictions": dict(zip(map(str, choices), counts.decisions.tolist(), strict=True)),
+        "rows_without_prior": counts.without_prior,
+        "cells_escaped": counts.escaped,
+        "columns": profile.describe_shifts(counts.shifts, counts.rows, model.schema.names, model.profiles),
+    }

@@ -1,0 +1,156 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
+
+import json
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import gpuprior
+from gpuprior.cli import terminal
+from gpuprior.cli.options import Changes, CostsFile, Input, JobFile, Json, ModelFile, Overwrite, Shared, with_shared
+from gpuprior.errors import InputError, ResourceError
+
+app = typer.Typer(help=gpuprior.__doc__, add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+@app.callback(invoke_without_command=True)
+def _version(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        terminal.say(gpuprior.__version__)
+        raise typer.Exit
+
+
+@app.command()
+@with_shared
+def demo(shared: Shared, folder: Annotated[str, typer.Argument(metavar="DIR")] = "gpuprior-demo", changes: Changes = None) -> None:
+    """Copy the bundled job and data to DIR, and run it."""
+    from gpuprior.cli import jobs
+    from gpuprior.cli.demo import lay_out
+
+    jobs.carry_out(lay_out(folder), changes, shared, whole=True)
+
+
+@app.command()
+@with_shared
+def run(shared: Shared, job: JobFile, changes: Changes = None, overwrite: Overwrite = False) -> None:
+    """Train; then evaluate data.test and score data.score, where given."""
+    from gpuprior.cli import jobs
+
+    jobs.carry_out(job, changes, shared, whole=True, overwrite=overwrite)
+
+
+@app.command()
+@with_shared
+def train(shared: Shared, job: JobFile, changes: Changes = None) -> None:
+    """Fit a model and write it to model.path."""
+    from gpuprior.cli import jobs
+
+    jobs.carry_out(job, changes, shared)
+
+
+@app.command()
+@with_shared
+def tune(shared: Shared, job: JobFile, changes: Changes = None) -> None:
+    """Resample the [tune] grid, print it, and train the best cell."""
+    from gpuprior.cli import jobs
+
+    jobs.carry_out(job, changes, shared, tune=True)
+
+
+@app.command()
+@with_shared
+def score(
+    shared: Shared,
+    model: ModelFile,
+    source: Input,
+    out: Annotated[str, typer.Option(metavar="PATH", help="A .parquet or .csv file, or a folder of Parquet parts.")],
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column to the output.")] = None,
+    costs: CostsFile = None,
+    variants: Annotated[int | None, typer.Option(help="Average over this many variants; 0 for none.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write probabilities and decisions for every row."""
+    from gpuprior.cli import models
+    from gpuprior.data.files import Location, protect
+    from gpuprior.data.sources import Source
+
+    protect(Location.of(out), [Location.of(path) for path in (model, costs) if path])
+    fitted, rows = models.load(model, costs).with_variants(variants), Source.open(source, shared.dialect)
+    with shared.runner() as runner:
+        models.score(fitted, rows, out, runner, models.device_for(runner, shared), keep or (), overwrite)
+
+
+@app.command()
+@with_shared
+def evaluate(
+    shared: Shared,
+    model: ModelFile,
+    source: Input,
+    costs: CostsFile = None,
+    report: Annotated[str | None, typer.Option(metavar="FILE.html", help="Write the report here.")] = None,
+    as_json: Json = False,
+    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The target, if not named as in training.")] = None,
+    weight: Annotated[str | None, typer.Option(metavar="COLUMN", help="The weights, if not named as in training.")] = None,
+) -> None:
+    """Measure a model on labelled rows."""
+    from gpuprior import runs
+    from gpuprior.cli import models
+    from gpuprior.data.files import Location, protect
+    from gpuprior.data.sources import Source
+    from gpuprior.report.evaluation import check_report_path
+
+    fitted, rows = models.load(model, costs), Source.open(source, shared.dialect)
+    if report:
+        protect(check_report_path(Location.of(report)), [Location.of(model), *(piece.file for piece in rows.files)])
+    with shared.runner() as runner:
+        result = runs.evaluate(fitted, rows, runner, models.device_for(runner, shared), target, weight)
+    terminal.say(json.dumps(result, indent=2) if as_json else terminal.evaluation(result))
+    if report:
+        result.report(report)
+        (terminal.notice if as_json else terminal.say)(f"Report: {Location.of(report)}")
+
+
+@app.command()
+def inspect(model: ModelFile, as_json: Json = False) -> None:
+    """Tell what a model needs and what it learnt."""
+    from gpuprior.cli import models
+
+    described = models.load(model).describe()
+    terminal.say(json.dumps(described, indent=2) if as_json else terminal.description(described))
+
+
+@app.command()
+def export(
+    model: ModelFile,
+    out: Annotated[str, typer.Option(metavar="FILE.ubj", help="Where to write it: .ubj or .json.")],
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a stock XGBoost model, with its vocabulary and prior beside it."""
+    from gpuprior.cli import models
+
+    models.export(model, out, overwrite)
+
+
+@app.command()
+def doctor() -> None:
+    """Show versions, GPUs, and which reader and kernels would run."""
+    from gpuprior.cli.doctor import findings
+
+    terminal.say(terminal.table(findings()))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    terminal.show_notices()
+    try:
+        app(prog_name="gpuprior")
+    except (InputError, ResourceError) as fault:
+        terminal.notice(f"Error: {fault}")
+        sys.exit(2 if isinstance(fault, InputError) else 1)
+    except SystemExit as leaving:
+        if leaving.code == 130:  # Typer's word for an interrupt
+            terminal.notice("Stopped. Scoring into a folder goes on from here if you run the same command again.")
+            sys.exit(1)
+        raise

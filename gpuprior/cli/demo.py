@@ -1,0 +1,38 @@
+"""The demo's files: the bundled job, and the bank marketing data split for it."""
+
+from importlib import resources
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from gpuprior.data.files import Location
+from gpuprior.errors import InputError
+
+BUNDLED = resources.files("gpuprior") / "demo"
+INTEREST = 0.25 * 0.02463  # what a subscriber earns the bank, as a share of the balance
+
+
+def _files() -> dict[str, bytes]:
+    packed = pa.py_buffer((BUNDLED / "bank_marketing.csv.gz").read_bytes())
+    bank = pyarrow.csv.read_csv(pa.input_stream(packed, compression="gzip"))
+    bank = bank.add_column(0, "client", pa.array(np.arange(1, len(bank) + 1)))
+    bank = bank.append_column("lost_interest", pa.array(np.maximum(bank["balance"].to_numpy() * INTEREST, 1).round(2)))
+    held_out = np.arange(len(bank)) % 5 == 0
+    files = {"job.toml": (BUNDLED / "job.toml").read_bytes()}
+    for name, rows in (("train.csv", ~held_out), ("test.csv", held_out)):
+        sink = pa.BufferOutputStream()
+        pyarrow.csv.write_csv(bank.filter(rows), sink, pyarrow.csv.WriteOptions(quoting_style="none"))
+        files[name] = sink.getvalue().to_pybytes()
+    return files
+
+
+def lay_out(folder: str) -> str:
+    """Write the demo into a folder, replacing nothing. Returns the job file's path."""
+    files = {Location.of(folder) / name: content for name, content in _files().items()}
+    for where, content in files.items():
+        if where.exists() and where.read() != content:
+            raise InputError(f"{where} is not the demo's own. Name another folder, or run your version with `gpuprior run`.")
+    for where, content in files.items():
+        where.write(content)
+    return next(iter(files)).url

@@ -1,0 +1,130 @@
+"""What the terminal shows. All of it is plain text, so no name in the data can act as markup."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from gpuprior.errors import printable
+
+
+def say(text: str) -> None:
+    """A result, on standard output."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def notice(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())
+
+
+def show_notices() -> None:
+    log = logging.getLogger("gpuprior")
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(logging.INFO)
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we explain its faults ourselves
+
+
+@contextmanager
+def progress(rows: int | None) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal; in a log file, a line for each million rows or tenth of the job."""
+    if not sys.stderr.isatty():
+        done, step = 0, max(1_000_000, (rows or 0) // 10)
+
+        def advance(more: int) -> None:
+            nonlocal done
+            if done // step < (done := done + more) // step:
+                notice(f"Scored {done:,}{f' of {rows:,}' if rows else ''} rows.")
+
+        yield advance
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeRemainingColumn
+
+    with Progress("Scoring", BarColumn(), "{task.completed:,} rows", TimeRemainingColumn(), console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=rows)
+        yield lambda more: bar.advance(task, more)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_cell(own)}" for key, own in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 10_000 else f"{value:.5g}"
+    return f"{value:,}" if type(value) is int else "none" if value is None else str(value)
+
+
+def table(rows: Iterable[Sequence[Any]], indent: str = "") -> str:
+    cells = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _learnt(model: dict[str, Any]) -> list[tuple[str, Any]]:
+    prior, calibration, variants = model["prior"], model["calibration"], model["variants"]
+    lines = [
+        ("base rate", prior["base_rate"] if not prior["margin"] else None),
+        ("prior column", prior["column"] and f"{_cell(prior['column'])}, with slope {prior['slope']:.3f}"),
+        *((f"prior {key.replace('_', ' ')}", prior[key]) for key in ("margin", "exposure", "negative_rate")),
+        *(
+            ("prior rule", f"{rule['when']}: {_cell(rule['belief'])}, worth {_cell(rule['strength'])} rows; "
+             f"{_cell(rule['training_rows'])} training rows make it {_cell(rule['blend'])}")
+            for rule in prior["rules"]
+        ),
+        ("densities", model["densities"]),
+        ("trees", f"{model['trees']:,}, from rounds {_cell(model['rounds'])}"),
+        ("calibration", f"leaf strength {calibration['strength']:g}, slope {calibration['slope']:.3f}" if calibration else "none"),
+        ("variants", f"{variants['count']} at scale {variants['scale']:g}" if variants["count"] else "none"),
+        (f"held-out {'log loss' if model['classes'] else 'deviance'}", model["held_out_loss"]),
+    ]
+    return [line for line in lines if line[1]]
+
+
+def _tuning(grid: list[dict[str, Any]]) -> list[str]:
+    if not grid:
+        return []
+    rows = [(*row["settings"].values(), row["mean"], row["standard_error"], "best" * row["best"]) for row in grid]
+    return ["Tuning", table([(*grid[0]["settings"], grid[0]["metric"], "standard error", ""), *rows], "  "), ""]
+
+
+def training(model: dict[str, Any], seconds: float, path: object) -> str:
+    labels = [feature["name"] for feature in model["features"] if feature["kind"] == "category"]
+    heading = f"Trained on {model['training_rows']:,} rows and {len(model['features']):,} features ({len(labels):,} categorical) in {seconds:.1f} s"
+    return "\n".join([*_tuning(model["tuning"]), heading, table([*_learnt(model), ("model", str(path))], "  ")])
+
+
+def description(model: dict[str, Any]) -> str:
+    facts = [(key, model[key]) for key in ("task", "target", "classes", "positive") if model[key] not in (None, [])]
+    costs = [("costs", f"{action}: {_cell(by_class)}") for action, by_class in (model["costs"] or {}).items()]
+    features = {feature["name"]: feature for feature in model["features"]}
+
+    def column(name: str) -> tuple[str, ...]:
+        if name not in features:
+            return name, "prior or cost", "", ""
+        levels = features[name]["levels"]
+        more = f" and {len(levels) - 6:,} more" if len(levels) > 6 else ""
+        return name, features[name]["kind"], f"{model['importance'][name]:.1%}", _cell(levels[:6]) + more
+
+    columns = table([("column", "kind", "importance", "categories"), *map(column, model["columns"])], "  ")
+    learnt = table([*facts, ("training rows", model["training_rows"]), *_learnt(model), *costs])
+    return "\n".join([learnt, "", *_tuning(model["tuning"]), "Columns that scoring needs", columns])
+
+
+def evaluation(result: Any) -> str:
+    shown = ("log_loss", "normalised_entropy", "brier", "auc", "calibration_error", "rmse", "deviance", "observed_over_expected", "total_cost", "savings")
+    metrics = table([(key.replace("_", " "), result[key]) for key in shown if key in result], "  ")
+    return "\n".join([f"Evaluated {result['rows']:,} held-out rows of {result.source}", metrics, *(line for _, line in result.verdict())])
+
+
+def scoring(summary: dict[str, Any], out: object, record: object) -> str:
+    heading = f"Scored {summary['rows']:,} rows in {summary['seconds']:.2f} s ({summary['rows_per_second']:,.0f} rows/s) on {summary['device']}"
+    lines = [(key.replace("_", " "), summary.get(key)) for key in ("decisions", "predictions", "rows_reused")]
+    return "\n".join([heading, table([*(line for line in lines if line[1]), ("scores", str(out)), ("summary", str(record))], "  ")])

@@ -1,0 +1,119 @@
+"""Callers' arrays and frames as tables, and results back in the caller's kind."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gpuprior.data.table import Table, check_names
+from gpuprior.errors import InputError
+from gpuprior.runtime.device import Array, device_of, namespace, to_host
+
+
+def library_of(thing: Any) -> str:
+    """The package that defines a thing's type, or the type that it extends."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(thing).__mro__]
+    return next((name for name in packages if name in ("pandas", "cudf", "dask")), packages[0])
+
+
+@lru_cache(16)
+def positional_names(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def as_table(X: Any, source: str = "X") -> Table:
+    library = "numpy" if type(X) is np.ndarray else library_of(X)
+    if library in ("pandas", "cudf") and X.ndim == 2:
+        labels, named = X.columns.tolist(), True
+        if labels == list(range(len(labels))):
+            named = False
+        names = tuple(str(label).strip() for label in labels)
+        table = Table(names, _columns(X, library), range(len(X)), source, "cuda" if library == "cudf" else "cpu", named)
+    elif hasattr(X, "__arrow_c_stream__") and hasattr(X, "schema"):  # Arrow, Polars and their like
+        arrow = X if isinstance(X, pa.Table | pa.RecordBatch) else import_module("narwhals").from_native(X, eager_only=True).to_arrow()
+        table = from_arrow(arrow, range(len(arrow)), source)
+    else:
+        array = _array(X, source)
+        if array.ndim != 2:
+            raise InputError(
+                f"{source} must be rows by columns, but its shape is {array.shape}. "
+                "Reshape your data with reshape(1, -1) for one row or reshape(-1, 1) for one column."
+            )
+        table = Table(positional_names(array.shape[1]), array.T, range(len(array)), source, device_of(array), named=False)
+    check_names(table.names, source)
+    return table
+
+
+def _columns(frame: Any, library: str) -> Any:
+    if library == "pandas" and set(frame.dtypes) in ({np.dtype("f4")}, {np.dtype("f8")}) and len(frame) < 4096:
+        return frame.to_numpy().T  # making a series of each column would take longer than scoring
+    return [column for _, column in frame.items()]
+
+
+def from_arrow(arrow: Any, positions: Any, source: str, **rest: Any) -> Table:
+    return Table(tuple(name.strip() for name in arrow.schema.names), arrow.columns, positions, source, **rest)
+
+
+def _array(values: Any, source: str) -> Array:
+    if device_of(values) == "cuda":
+        return import_module("cupy").asarray(values)
+    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(values):
+        raise InputError(f"{source} is sparse, where an absent entry could be zero or missing. Pass a dense array.")
+    if isinstance(values, np.ma.MaskedArray):
+        values = np.where(np.ma.getmaskarray(values), np.nan if values.dtype.kind in "fiub" else None, values.data)
+    array = np.asarray(values)
+    if array.dtype.kind == "c":
+        raise InputError(f"Complex data not supported, as in {source}.")
+    if array.dtype.kind == "U" and isinstance(values, list):  # NumPy would spell the numbers too
+        return np.array(values, object)
+    return array
+
+
+def as_column(values: Any, source: str) -> Any:
+    """A target, weights or groups as something that a table can hold."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if library_of(values) in ("pandas", "cudf") and values.ndim == 1:
+        return values
+    if library_of(values) == "polars" and hasattr(values, "dtype"):
+        return values.to_arrow()
+    array = _array(values, source)
+    if array.ndim != 1:
+        raise InputError(f"{source} should be a 1d array, but its shape is {array.shape}.")
+    return array
+
+
+def labels_like(X: Any, labels: Sequence[Any], places: Array) -> Any:
+    """Each row's label, on the side where X lives. CuPy holds no text, so that comes to the host."""
+    known = np.asarray(labels)
+    if device_of(places) == "cuda" and known.dtype.kind in "biuf":
+        return namespace(places).asarray(known)[places]
+    if library_of(X) == "cudf":
+        return import_module("cudf").Series(known.tolist()).take(places).reset_index(drop=True)
+    return known[to_host(places)]
+
+
+def to_arrow(columns: dict[str, Array], labels: Mapping[str, Sequence[Any]]) -> Any:
+    """A column that is named in `labels` holds places among them."""
+    arrays = {name: to_host(column) for name, column in columns.items()}
+    return pa.table(arrays | {name: pa.array(own).take(arrays[name]) for name, own in labels.items()})
+
+
+def frame_like(X: Any, columns: dict[str, Array], labels: Mapping[str, Sequence[Any]]) -> Any:
+    """Results as the caller's kind of frame. For CuPy, text labels stay as their places."""
+    library = library_of(X)
+    if library == "cudf":
+        named = {name: labels_like(X, own, columns[name]) for name, own in labels.items()}
+        return import_module("cudf").DataFrame(columns | named).set_index(X.index)
+    if device_of(X) == "cuda":
+        return columns | {name: labels_like(X, own, columns[name]) for name, own in labels.items() if not isinstance(own[0], str)}
+    arrow = to_arrow(columns, labels)
+    if library == "pandas":
+        return arrow.to_pandas().set_axis(X.index)
+    if library == "polars":
+        return import_module("narwhals").from_arrow(arrow, backend="polars").to_native()
+    return arrow

@@ -1,0 +1,91 @@
+"""The training columns in numbers, and how far later rows have shifted from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuprior.data.schema import HUGE
+from gpuprior.runtime.device import Array, namespace, to_host
+
+SAMPLE_CELLS = 1 << 22
+SAMPLE_ROWS = 1 << 16
+LARGE_SHIFT = 0.05  # of the rows; it must also be more than chance would give
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One encoded training column. `spread` is min(std, IQR / 1.349), and 0 for categories."""
+
+    missing: float
+    unseen: float  # the share of categories too rare to keep
+    low: float
+    high: float
+    spread: float
+    whole: bool
+
+
+def sample_share(rows: int, columns: int) -> float:
+    """The share of the rows from which to take quantiles."""
+    return min(1.0, max(1000, min(SAMPLE_ROWS, SAMPLE_CELLS // columns)) / rows)
+
+
+def summarise(matrix: Array, sampled: Array) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
+    """A partition's part of the profiles: missing counts, extremes, and its share of the sample."""
+    xp = namespace(matrix)
+    missing, extremes = [], []
+    for column in matrix:
+        present = column[column == column]
+        missing.append(len(column) - len(present))
+        extremes.append((float(present.min()), float(present.max()), bool((present == xp.rint(present)).all())) if len(present) else (np.inf, -np.inf, True))
+    return np.array(missing), [np.array(extremes)], [to_host(matrix[:, sampled])]
+
+
+def profiles(summary: tuple[Any, ...], unseen: np.ndarray, rows: int, categorical: Sequence[bool]) -> tuple[Profile, ...]:
+    missing, extremes, sample = summary[0], np.array(summary[1]), np.concatenate(summary[2], axis=1)
+    low, high, whole = extremes[..., 0].min(0), extremes[..., 1].max(0), extremes[..., 2].all(0)
+    return tuple(
+        Profile(
+            float(missing[at] - unseen[at]) / rows, float(unseen[at]) / rows, float(low[at]), float(high[at]),
+            0.0 if categorical[at] else _spread(sample[at]), bool(whole[at]),
+        )
+        for at in range(len(missing))
+    )
+
+
+def _spread(values: np.ndarray) -> float:
+    values = values[np.abs(values) < HUGE].astype(np.float64)
+    if not len(values):
+        return 0.0
+    lower, upper = np.quantile(values, [0.25, 0.75])
+    return float(min(values.std(), (upper - lower) / 1.349))
+
+
+def count_shifts(matrix: Array, unseen: np.ndarray, trained: Sequence[Profile]) -> np.ndarray:
+    """Rows that are missing, unseen and out of range: 3 by features."""
+    xp, matrix = namespace(matrix), matrix[: len(unseen)]
+    bounds = np.array([(own.low, own.high) for own in trained] or [(-np.inf, np.inf)], np.float32)
+    low, high = xp.asarray(bounds.T[:, :, None])
+    absent = to_host(xp.count_nonzero(xp.isnan(matrix), axis=1))
+    outside = to_host(xp.count_nonzero((matrix < low) | (matrix > high), axis=1))
+    return np.stack([absent - unseen, unseen, outside])
+
+
+def describe_shifts(counts: np.ndarray, rows: int, names: Sequence[str], trained: Sequence[Profile]) -> dict[str, dict[str, Any]]:
+    """Each column's shares beside training's, and which of them have shifted far."""
+    described = {}
+    for at, name in enumerate(names):
+        now = dict(zip(("missing", "unseen", "out_of_range"), (counts[:, at] / max(rows, 1)).tolist(), strict=True))
+        then = {"missing": trained[at].missing, "unseen": trained[at].unseen, "out_of_range": 0.0} if trained else {}
+        shifted = [kind for kind, share in then.items() if rows and abs(now[kind] - share) > LARGE_SHIFT + 3 * np.sqrt(max(share * (1 - share), 0.01) / rows)]
+        described[name] = {**now, "training": then, "shifted": shifted}
+    return described
+
+
+def shift_notices(columns: dict[str, dict[str, Any]]) -> list[str]:
+    return [
+        f'Column "{name}" has shifted: {shares[kind]:.1%} {kind.replace("_", " ")}, against {shares["training"][kind]:.1%} in training.'
+        for name, shares in columns.items()
+        for kind in shares["shifted"]
+    ]

@@ -1,0 +1,238 @@
+"""Rows from any source, read a column at a time as numbers or as labels."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+import pyarrow as pa
+
+from gpuprior.data import spelling
+from gpuprior.data.spelling import Dialect, Text
+from gpuprior.errors import MOST_COLUMNS, InputError, nearest, quoted
+from gpuprior.runtime.device import Array, Device, arrays_on, device_of, move, namespace, to_host
+
+Storage = Literal["number", "text", "label", "time", "empty"]
+
+
+@lru_cache(64)
+def check_names(names: tuple[str, ...], source: str) -> None:
+    if len(names) > MOST_COLUMNS:
+        raise InputError(f"{source} has {len(names):,} columns. The limit is {MOST_COLUMNS:,}.")
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{source} has duplicate column names: {quoted(twice)}. Rename them.")
+
+
+@lru_cache(64)
+def match_names(names: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]:
+    """`names`, respelt where exactly one differs from a wanted name only in letter case."""
+    present, claimed = set(names), set(wanted)
+    spare = Counter(name.casefold() for name in names if name not in claimed)
+    absent = {name.casefold(): name for name in wanted if name not in present}
+    return tuple(
+        absent.get(name.casefold(), name) if name not in claimed and spare[name.casefold()] == 1 else name
+        for name in names
+    )
+
+
+def require(names: Sequence[str], wanted: Sequence[str], source: str, purpose: str = "") -> None:
+    present = set(names)
+    if absent := [name for name in dict.fromkeys(wanted) if name not in present]:
+        hint = nearest(absent[0], names)
+        if len(names) == 1 and any(mark in names[0] for mark in ",;|\t :"):
+            hint = f"Its header reads as the one name {quoted(names)}: pass --delimiter."
+        noun = "column" if len(absent) == 1 else "columns"
+        raise InputError(f"{source} is missing the {noun} {quoted(absent)}{purpose}. {hint}")
+
+
+def _on_host(column: Any) -> Any:
+    """A host column as a NumPy array of numbers, or else as one Arrow array."""
+    if isinstance(column, pa.ChunkedArray):
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(column, pa.Array):
+        return column
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiu":
+        return np.asarray(column)
+    try:
+        return _on_host(pa.array(column, from_pandas=True))
+    except (pa.ArrowException, OverflowError):  # Python objects of mixed types
+        texts = [None if _is_absent(value) else str(value) for value in column]
+        return pa.array(texts, pa.string())
+
+
+def _is_absent(value: Any) -> bool:
+    if isinstance(value, dict | list | set):
+        raise TypeError(f"A cell's argument must be a string or a number, not {type(value).__name__}.")
+    return value is None or (not isinstance(value, str) and str(value) in ("nan", "<NA>", "NaT"))
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Named columns, converted only when they are asked for.
+
+    A column is an Arrow array, or a pandas, cuDF, NumPy or CuPy one. For a bare array, `columns`
+    is its transpose, which the encoder can pass on whole.
+    """
+
+    names: tuple[str, ...]
+    columns: Any
+    positions: Sequence[int] | np.ndarray  # each row's place in its source
+    source: str = "X"
+    device: Device = "cpu"
+    named: bool = True
+    dialect: Dialect = field(default_factory=Dialect)
+    typed: bool = True  # false for CSV, where a column of text may be anything
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: at for at, name in enumerate(self.names)}
+
+    def __getitem__(self, rows: slice) -> "Table":
+        if rows.stop - rows.start == len(self):
+            return self
+        if isinstance(self.columns, list):
+            columns = [getattr(column, "iloc", column)[rows] for column in self.columns]
+        else:
+            columns = self.columns[:, rows]
+        return replace(self, columns=columns, positions=self.positions[rows])
+
+    def renamed(self, names: tuple[str, ...]) -> "Table":
+        return self if names == self.names else replace(self, names=names)
+
+    def with_column(self, name: str, column: Any) -> "Table":
+        if len(column) != len(self):
+            raise InputError(f"{self.source} has {len(self):,} rows, but {name} has {len(column):,}.")
+        return replace(self, names=(*self.names, name), columns=[*self.columns, column])
+
+    def column(self, name: str) -> Any:
+        """NumPy or CuPy numbers, a cuDF series, or an Arrow array."""
+        if name not in self._places:
+            require(self.names, [name], self.source)
+        column = self.columns[self._places[name]]
+        return column if _is_cudf(column) or device_of(column) == "cuda" else _on_host(column)
+
+    def arrow(self, name: str) -> Any:
+        column = self.column(name)
+        if _is_cudf(column):
+            return column.to_arrow()
+        return column if isinstance(column, pa.Array) else pa.array(to_host(column))
+
+    def storage(self, name: str) -> Storage:
+        column = self.column(name)
+        if _is_cudf(column):
+            column = column.iloc[:0].to_arrow()
+        elif not isinstance(column, pa.Array):
+            return "number"
+        kind = column.type
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+            return "number"
+        if pa.types.is_dictionary(kind) or pa.types.is_boolean(kind):
+            return "label"
+        if pa.types.is_nested(kind):
+            raise InputError(f'{self.source}: column "{name}" holds {kind}. Flatten it, or drop it.')
+        return "time" if pa.types.is_temporal(kind) else "empty" if pa.types.is_null(kind) else "text"
+
+    def distinct(self, name: str) -> tuple[Any, Array]:
+        """A column's distinct values, on the host, and each row's place among them; -1 for null."""
+        column = self.column(name)
+        if _is_cudf(column):
+            places, values = column.factorize()
+            values = values.to_arrow()
+            return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values, places
+        if device_of(column) == "cuda":
+            values, places = namespace(column).unique(column, return_inverse=True)
+            return pa.array(to_host(values)), places
+        encoded = self.arrow(name)
+        if pa.types.is_null(encoded.type):
+            encoded = encoded.cast(pa.string())
+        encoded = encoded.dictionary_encode()
+        places = encoded.indices
+        if places.null_count:
+            places = places.cast(pa.int32()).fill_null(-1)
+        return encoded.dictionary, move(places.to_numpy(), self.device)
+
+    def labels(self, name: str) -> tuple[Text, Array]:
+        values, places = self.distinct(name)
+        return spelling.spelt(values), places
+
+    def numbers(self, name: str, role: str = "column") -> Array:
+        """A column as floats or integers, with NaN for missing. Other text is an error."""
+        column = self.column(name)
+        if not _is_cudf(column) and not isinstance(column, pa.Array):
+            return move(column, self.device)
+        storage = self.storage(name)
+        if storage == "number":
+            if _is_cudf(column):
+                return column.astype("float64").to_cupy(na_value=np.nan)
+            return move(spelling.floats(column), self.device)
+        if storage == "time":
+            raise InputError(f'{self.source}: {role} "{name}" holds dates or times, not numbers.')
+        if self.device == "cpu" and not self.typed and self.dialect.decimal != ",":
+            try:
+                return spelling.floats(column.cast(pa.float64()))
+            except pa.ArrowInvalid:
+                pass  # marks of missing values, or a fault that the slower way will locate
+        values, places = self.distinct(name)
+        if pa.types.is_boolean(values.type):
+            return spread(spelling.floats(values), places, np.nan)
+        text = spelling.spelt(values)
+        numbers, stray = spelling.parse_numbers(text, self.dialect.decimal)
+        if stray is not None and (bad := spread(stray, places, False)).any():
+            self.refuse(bad, name, role, f"which is not a number. {_way_out(text[int(places[bad.argmax()])].as_py(), role)}")
+        return spread(numbers, places, np.nan)
+
+    def date_readings(self, name: str) -> tuple[dict[str, np.ndarray], Array]:
+        """Each way to read a column's distinct values as seconds, and each row's place among them."""
+        values, places = self.distinct(name)
+        if pa.types.is_temporal(values.type):
+            return {spelling.ISO: spelling.seconds(values)}, places
+        text = spelling.spelt(values)
+        if readings := spelling.date_readings(text, self.dialect.date_format):
+            return readings, places
+        odd = ~spelling.matches(text.fill_null(""), f"{spelling.DATE}|{spelling.MISSING}")
+        blamed = odd if odd.any() else ~spelling.matches(text.fill_null(""), spelling.MISSING)
+        self.refuse(
+            spread(blamed, places, False), name, "date column",
+            "and no one date format fits all its rows. Mend the odd rows, or pass --date-format.",
+        )
+
+    def refuse(self, rows: Array, name: str, role: str, why: str) -> NoReturn:
+        """Raise an error that names the first of the masked rows, and its value."""
+        at = int(rows.argmax())
+        value = self[at : at + 1].arrow(name)[0].as_py()
+        shown = "missing" if value is None else quoted([value]) if isinstance(value, str) else str(value).replace("nan", "missing (NaN)")
+        raise InputError(f'{self.source}, row {self.positions[at] + 1:,}: {role} "{name}" is {shown}, {why}')
+
+    def finite(self, name: str, role: str, *, least: float | None = None) -> Array:
+        """A float64 column in which every row must have a number."""
+        numbers = self.numbers(name, role).astype(np.float64)
+        if (bad := ~arrays_on(self.device).isfinite(numbers)).any():
+            self.refuse(bad, name, role, "but every row needs a finite number there.")
+        if least is not None and (bad := numbers < least).any():
+            self.refuse(bad, name, role, "but it cannot be negative.")
+        return numbers
+
+    def weights(self, name: str | None) -> Array:
+        return self.finite(name, "weight", least=0) if name else arrays_on(self.device).ones(len(self))
+
+
+def spread(per_value: np.ndarray, places: Array, null: Any) -> Array:
+    """Give each row what belongs to its distinct value."""
+    table = np.concatenate([per_value, np.array([null], per_value.dtype)])
+    return namespace(places).asarray(table).take(places)
+
+
+def _is_cudf(column: Any) -> bool:
+    return hasattr(column, "to_cupy")
+
+
+def _way_out(text: str, role: str) -> str:
+    if spelling.matches(pa.array([text]), r"^[-+]?[\d., ]*[.,][\d., ]*([eE][-+]?\d+)?$")[0]:
+        return 'Say which mark is the decimal with --decimal "," or --decimal ".".'
+    labels = ' If the column holds labels, train with it under "categorical".' if role == "column" else ""
+    return f"Write a plain number, or leave it blank.{labels}"

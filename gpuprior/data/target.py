@@ -1,0 +1,130 @@
+"""The target column: its classes, and its encoding."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from gpuprior.data import spelling
+from gpuprior.data.schema import UNSEEN, Vocabulary
+from gpuprior.data.survey import MANY, counts_of
+from gpuprior.data.table import Table, spread
+from gpuprior.errors import MOST_CLASSES, InputError, nearest, quoted
+from gpuprior.runtime.device import Array, namespace
+from gpuprior.runtime.partitions import Partitions
+
+Label: TypeAlias = bool | int | float | str
+_PLAINLY_POSITIVE = {("0", "1"), ("false", "true"), ("no", "yes")}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is predicted. With two classes the positive one is second; more are sorted."""
+
+    column: str
+    classes: tuple[Label, ...] = ()
+    positive_known: bool = True  # false where the order of two classes was ours, not the user's
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.classes)
+
+    @cached_property
+    def shown(self) -> slice:
+        """Indexes anything that is per class into the classes' sorted order."""
+        flipped = len(self.classes) == 2 and list(self.classes) != sorted(self.classes)  # type: ignore[type-var]
+        return slice(None, None, -1 if flipped else 1)
+
+    def in_sorted_order(self) -> "Target":
+        return Target(self.column, self.classes[self.shown])
+
+    def index(self, label: object, where: str) -> int:
+        code = self.vocabulary.code(label)
+        if code == UNSEEN:
+            raise InputError(f'Unknown class "{label}" in {where}. {nearest(label, self.classes)}')
+        return code
+
+    def require_positive(self, what: str) -> None:
+        if len(self.classes) != 2:
+            raise InputError(f"{what} speaks of one of two classes, but there are {len(self.classes)}. Give a table by class.")
+        if not self.positive_known:
+            raise InputError(f"{what} speaks of the positive class, which could be either of {quoted(self.classes)}. Set positive.")
+
+    def encode(self, table: Table, name: str) -> Array:
+        """Class numbers or values, as float64."""
+        if not self.classes:
+            return table.finite(name, "target")
+        codes, _ = self.vocabulary.encode(table, name)
+        if (bad := namespace(codes).isnan(codes)).any():
+            table.refuse(bad, name, "target", f"but every row needs one of the classes {quoted(self.classes)}.")
+        return codes.astype(np.float64)
+
+
+def _count_labels(tables: list[Table], name: str) -> Counter[Any]:
+    found: Counter[Any] = Counter()
+    for table in tables:
+        values, places = table.distinct(name)
+        text, counts = spelling.spelt(values), counts_of(values, places)
+        blank = text.is_null().to_numpy(zero_copy_only=False) | spelling.matches(text, "(?i)^-?inf$")
+        if (bad := spread(blank, places, True)).any():
+            table.refuse(bad, name, "target", "but every training row needs a class. Remove such rows.")
+        kind = values.type
+        plain = pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind)
+        used = np.flatnonzero(counts)[: MOST_CLASSES + 1]
+        for label, count in zip((values if plain else text).take(used).to_pylist(), counts[used].tolist(), strict=True):
+            found[label, table.typed] += count
+    return found
+
+
+def learn_classes(tables: Partitions[list[Table]], name: str, positive: object | None) -> Target:
+    counted = tables.sum(lambda own: _count_labels(own, name))
+    spellings: dict[str, Counter[Any]] = {}
+    for (label, _), count in sorted(counted.items(), key=str):
+        spellings.setdefault(spelling.whole(str(label)).casefold(), Counter())[label] += count
+    labels = [found.most_common(1)[0][0] for found in spellings.values()]
+    _check_classes(name, {key: found.total() for key, found in spellings.items()})
+
+    as_written = all(typed for _, typed in counted)
+    if not as_written and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", str(label)) for label in labels):
+        labels = [int(label) for label in labels]
+    elif len({type(label) for label in labels}) > 1:
+        labels = [str(label) for label in labels]
+    return order_classes(name, sorted(labels), positive)
+
+
+def order_classes(name: str, labels: list[Any], positive: object | None) -> Target:
+    target = Target(name, tuple(labels))
+    if len(labels) != 2:
+        if positive is not None:
+            raise InputError(f"positive is for two classes, but the target has {len(labels)}.")
+        return target
+    keys = tuple(spelling.whole(str(label)).casefold() for label in labels)
+    flip = keys[::-1] in _PLAINLY_POSITIVE if positive is None else target.index(positive, "positive") == 0
+    known = positive is not None or flip or keys in _PLAINLY_POSITIVE
+    return Target(name, tuple(labels[::-1] if flip else labels), known)
+
+
+def _check_classes(name: str, counts: dict[str, int]) -> None:
+    text = pa.array(list(counts), pa.string())
+    numeric = spelling.matches(text, spelling.NUMBER) | spelling.matches(text, r"^-?\d+,\d+$")
+    gaps = spelling.matches(text, spelling.MISSING)
+    if numeric.sum() > 1 and gaps.any() and (numeric | gaps).all():
+        mark = text[int(gaps.argmax())].as_py()
+        raise InputError(f'Target "{name}" is missing ("{mark}") in {counts[mark]:,} rows. Remove such rows.')
+    scattered = len(counts) > MANY and (median(counts.values()) <= 3 or len(counts) > MOST_CLASSES)
+    if numeric.all() and (scattered or spelling.matches(text, r"[.,]\d+(e-\d+)?$").any()):
+        raise InputError(
+            f'Unknown label type: target "{name}" is continuous, with values such as {quoted(list(counts)[:3])}. '
+            'Set task = "regression", or use PriorRegressor.'
+        )
+    if len(counts) > MOST_CLASSES:
+        raise InputError(f'Target "{name}" has more than {MOST_CLASSES:,} classes, which is the limit.')
+    if not counts:
+        raise InputError("There are no rows to train on (0 samples).")
+    if len(counts) < 2:
+        raise InputError(f'Target "{name}" has only one class, {quoted(counts)}. Classification needs two or more.')

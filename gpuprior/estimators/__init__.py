@@ -1,0 +1,1 @@
+"""The scikit-learn front. It translates and calls, and holds no mathematics."""

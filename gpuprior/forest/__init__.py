@@ -1,0 +1,1 @@
+"""Forests: their layout, XGBoost's format, and the kernels that walk them on each device."""

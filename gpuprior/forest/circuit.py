@@ -1,0 +1,250 @@
+"""The bit-sliced walk: a forest as a logic circuit that takes 512 rows at once, a bit each.
+
+A *mask* is one 64-byte vector with a bit for each row of a block: row r is bit r // 64 of byte
+r % 64. Every distinct question that the forest asks is answered once a block, as a mask.
+
+Rank a tree's leaves from left to right, and let `past[k]` mask the rows whose leaf has rank k or
+more. A split over the leaves `first <= k < end`, whose right side begins at `middle`, is then
+
+    past[middle] = past[end] | (past[first] & goes_right)
+
+whatever the tree's shape. Bit b of a row's rank is the parity of `past[k]` over the multiples k
+of 2**b, and transposing those bits gives a byte for each row, which looks up the leaf's value.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuprior.forest.nodes import Forest, starts_of
+from gpuprior.forest.simd import (
+    LANES,
+    PERMUTED,
+    WIDTH,
+    inline,
+    kernel,
+    load,
+    load_widened,
+    lookup,
+    store,
+    where_at_least,
+)
+
+BLOCK = 8 * WIDTH
+WORDS = WIDTH // 8  # of uint64 in a mask
+MOST_LEAVES = (1 << 16) - 1  # ranks are two bytes
+
+
+class Circuit(NamedTuple):
+    """Masks are numbered: 0 is empty, then each column's missing rows, its bins, the unions."""
+
+    categorical: np.ndarray  # per column
+    bin_starts: np.ndarray  # per column: its bins' masks
+    cut_starts: np.ndarray  # per column: its stretch of `cuts`
+    cuts: np.ndarray  # complete search trees in heap order, padded with NaN
+    member_starts: np.ndarray  # per union: its stretch of `members`
+    members: np.ndarray  # the masks that make up a split on several categories
+    gates: np.ndarray  # per split: first, middle, end, the mask of missing rows that go right
+    answers: np.ndarray  # per split: the mask of other rows that go right
+    leaf_starts: np.ndarray  # per tree
+
+
+class Scratch(NamedTuple):
+    masks: np.ndarray
+    mask_bytes: np.ndarray  # the same memory
+    bins: np.ndarray
+    past: np.ndarray
+    ranks: np.ndarray  # 16 masks of rank bits; transposed, each row's low byte, then its high byte
+    rank_bytes: np.ndarray  # the same memory
+
+
+def build(forest: Forest, columns: np.ndarray) -> Circuit:
+    """Wire up a forest. `columns` are the features that it tests, in the order of a block's."""
+    order, splits = forest.order, forest.order.splits
+    column = np.searchsorted(columns, forest.feature[splits])
+    counts = forest.code_counts[splits]
+    asker = np.repeat(np.arange(len(splits)), counts)
+    skipped = starts_of(forest.code_counts)[splits] - starts_of(counts)[:-1]
+    codes = forest.codes[skipped[asker] + np.arange(len(asker))].astype(np.float32)
+    numeric = np.flatnonzero(~forest.categorical[columns][column])
+
+    # A category is the bin from its code up to the next whole number.
+    asked_of = np.concatenate([column[numeric], column[asker], column[asker]])
+    asked = np.concatenate([forest.value[splits[numeric]], codes, codes + 1])
+    by_column = np.argsort(asked_of.astype(np.uint16), kind="stable")
+    bounds = starts_of(np.bincount(asked_of, minlength=len(columns)))
+    mask, heaps, bin_starts = np.empty(len(asked), np.uint32), [], [1 + len(columns)]
+    for start, stop in zip(bounds, bounds[1:], strict=False):
+        cuts, which = np.unique(asked[by_column[start:stop]], return_inverse=True)
+        mask[by_column[start:stop]] = bin_starts[-1] + 1 + which
+        heaps.append(_heap(cuts))
+        bin_starts.append(bin_starts[-1] + 1 + len(cuts))
+
+    answers = np.zeros(len(splits), np.uint32)
+    answers[np.concatenate([numeric, asker])] = mask[: len(numeric) + len(asker)]
+    unions = np.flatnonzero(counts > 1)
+    answers[unions] = bin_starts[-1] + np.arange(len(unions))
+    first = order.first[splits]
+    middle = order.first[forest.root[splits] + forest.right[splits]]
+    missing = np.where(forest.default_left[splits], 0, 1 + column)
+    return Circuit(
+        categorical=forest.categorical[columns],
+        bin_starts=np.array(bin_starts),
+        cut_starts=starts_of([len(heap) for heap in heaps]),
+        cuts=np.concatenate([*heaps, np.zeros(PERMUTED, np.float32)]),
+        member_starts=starts_of(counts[unions]),
+        members=mask[len(numeric) :][: len(asker)][counts[asker] > 1],
+        gates=np.stack([first, middle, first + order.count[splits], missing], 1).astype(np.uint16).ravel(),
+        answers=answers,
+        leaf_starts=order.leaf_starts,
+    )
+
+
+def _heap(cuts: np.ndarray) -> np.ndarray:
+    size = 1 << len(cuts).bit_length()
+    padded = np.concatenate([cuts, np.full(size - len(cuts), np.nan, np.float32)])
+    steps = [size >> level for level in range(len(cuts).bit_length())]
+    return np.concatenate([padded[:0], *(padded[step // 2 - 1 :: step] for step in steps)])
+
+
+def aligned(size: int, dtype: Any) -> np.ndarray:
+    """An empty array that starts on a cache line, so that no vector straddles two."""
+    length = size * np.dtype(dtype).itemsize
+    raw = np.empty(length + WIDTH, np.uint8)
+    return raw[-raw.ctypes.data % WIDTH :][:length].view(dtype)
+
+
+def scratch(circuit: Circuit) -> Scratch:
+    """Working memory for one thread."""
+    masks = aligned(WORDS * (circuit.bin_starts[-1] + len(circuit.member_starts)), np.uint64)
+    past = aligned(WORDS * (np.diff(circuit.leaf_starts).max(initial=0) + 16), np.uint64)
+    ranks = aligned(18 * WORDS, np.uint64)
+    return Scratch(masks, masks.view(np.uint8), aligned(BLOCK, np.int32), past, ranks, ranks.view(np.uint8))
+
+
+@kernel
+def answer(circuit: Circuit, block: np.ndarray, work: Scratch) -> None:
+    """Fill in every mask for a block of columns by BLOCK values."""
+    masks, bins = work.masks, work.bins
+    store(masks, 0, 0)
+    for column in range(len(circuit.categorical)):
+        low, high = circuit.bin_starts[column], circuit.bin_starts[column + 1]
+        for r in range(0, BLOCK, LANES):
+            store(bins, r, 0)
+        level, size = circuit.cut_starts[column], 1
+        while level < circuit.cut_starts[column + 1]:
+            for r in range(0, BLOCK, LANES):
+                at, x = load(bins, r), load(block, column * BLOCK + r)
+                cut = lookup(circuit.cuts, level, size, at)
+                store(bins, r, where_at_least(x, cut, at + at + 1, at + at))
+            level, size = level + size, 2 * size
+        for r in range(0, BLOCK, LANES):
+            x = load(block, column * BLOCK + r)
+            store(bins, r, where_at_least(x, x, load(bins, r) + low, 1 + column) << 6)
+
+        store(masks, (1 + column) * WORDS, 0)
+        for mask in range(low, high):
+            store(masks, mask * WORDS, 0)
+        for byte in range(WIDTH):
+            for bit in range(8):
+                work.mask_bytes[np.uint64(np.uint32(bins[bit * WIDTH + byte]) + byte)] |= 1 << bit
+        if not circuit.categorical[column]:  # from "in this bin" to "in this bin or above"
+            above = load(masks, 0)
+            for mask in range(high - 1, low, -1):
+                above = above | load(masks, mask * WORDS)
+                store(masks, mask * WORDS, above)
+
+    for union in range(len(circuit.member_starts) - 1):
+        joined = load(masks, 0)
+        for member in range(circuit.member_starts[union], circuit.member_starts[union + 1]):
+            joined = joined | load(masks, circuit.members[np.uint64(member)] * WORDS)
+        store(masks, (circuit.bin_starts[-1] + union) * WORDS, joined)
+
+
+@inline
+def _swap(ranks: np.ndarray, start: int, gap: int, pattern: int) -> None:
+    for pair in range(4):
+        one = start + (pair // gap * 2 * gap + pair % gap) * WORDS
+        a, b = load(ranks, one), load(ranks, one + gap * WORDS)
+        differ = ((a >> gap) ^ b) & pattern
+        store(ranks, one, a ^ (differ << gap))
+        store(ranks, one + gap * WORDS, b ^ differ)
+
+
+@inline
+def _transpose(ranks: np.ndarray, start: int) -> None:
+    """Exchange bit j of each byte of mask i with bit i of that byte of mask j, over eight masks."""
+    _swap(ranks, start, 1, 0x5555555555555555)
+    _swap(ranks, start, 2, 0x3333333333333333)
+    _swap(ranks, start, 4, 0x0F0F0F0F0F0F0F0F)
+
+
+@inline
+def descend(circuit: Circuit, tree: int, work: Scratch) -> int:
+    """Find the rank of each row's leaf in one tree, and return how many leaves it has."""
+    masks, past, ranks, gates = work.masks, work.past, work.ranks, circuit.gates
+    start = circuit.leaf_starts[tree]
+    leaves = circuit.leaf_starts[tree + 1] - start
+    store(past, 0, -1)
+    for spare in range(8):
+        store(past, (leaves + spare) * WORDS, 0)
+    for split in range(start - tree, start - tree + leaves - 1):
+        gate = np.uint64(4 * split)
+        first, middle = gates[gate], gates[gate + np.uint64(1)]
+        end, missing = gates[gate + np.uint64(2)], gates[gate + np.uint64(3)]
+        right = load(masks, circuit.answers[np.uint64(split)] * WORDS) | load(masks, missing * WORDS)
+        store(past, middle * WORDS, load(past, end * WORDS) | (load(past, first * WORDS) & right))
+
+    # Three bits a pass: each pass leaves every eighth mask at the front of `past` for the next.
+    for bit in range(16 if leaves > 256 else 8):
+        store(ranks, bit * WORDS, 0)
+    bit, left = 0, leaves
+    while left > 1:
+        ones = twos = fours = load(past, 0)
+        for eighth in range((left + 7) >> 3):
+            at = 8 * WORDS * eighth
+            head = load(past, at)
+            four = head ^ load(past, at + 4 * WORDS)
+            two = four ^ load(past, at + 2 * WORDS) ^ load(past, at + 6 * WORDS)
+            odd = load(past, at + WORDS) ^ load(past, at + 3 * WORDS)
+            odd = odd ^ load(past, at + 5 * WORDS) ^ load(past, at + 7 * WORDS)
+            ones, twos, fours = ones ^ two ^ odd, twos ^ two, fours ^ four
+            store(past, eighth * WORDS, head)
+        store(ranks, bit * WORDS, ones)
+        store(ranks, (bit + 1) * WORDS, twos)
+        store(ranks, (bit + 2) * WORDS, fours)
+        bit, left = bit + 3, (left + 7) >> 3
+        for spare in range(7):
+            store(past, (left + spare) * WORDS, 0)
+    _transpose(ranks, 0)
+    if leaves > 256:
+        _transpose(ranks, 8 * WORDS)
+    return leaves
+
+
+@kernel
+def add_trees(
+    circuit: Circuit, values: np.ndarray, output: np.ndarray, work: Scratch, sums: np.ndarray
+) -> None:
+    """Add each tree's leaf values to its output's BLOCK sums, in the order of the trees."""
+    for tree in range(len(output)):
+        leaves = descend(circuit, tree, work)
+        start, total, ranks = circuit.leaf_starts[tree], output[tree] * BLOCK, work.rank_bytes
+        if leaves <= 256:
+            for r in range(0, BLOCK, LANES):
+                found = lookup(values, start, leaves, load_widened(ranks, r))
+                store(sums, total + r, load(sums, total + r) + found)
+        else:
+            for r in range(BLOCK):
+                sums[np.uint64(total + r)] += values[np.uint64(start + ranks[r] + 256 * ranks[BLOCK + r])]
+
+
+@kernel
+def label_trees(circuit: Circuit, labels: np.ndarray, work: Scratch, out: np.ndarray, row: int) -> None:
+    """Write the label of each row's leaf into `out`, trees by rows, from that row on."""
+    ranks = work.rank_bytes
+    for tree in range(len(out)):
+        high = 256 if descend(circuit, tree, work) > 256 else 0
+        own, line = labels[circuit.leaf_starts[tree] :], out[tree, row : row + BLOCK]
+        for r in range(len(line)):
+            line[r] = own[np.uint64(ranks[r] + high * ranks[BLOCK + r])]

@@ -1,0 +1,281 @@
+"""The CPU kernels: blocks of rows, shared among threads.
+
+A block goes through the bit-sliced circuit, unless it has so few rows, or the trees so many
+leaves, that following each row down is quicker. Both add float32 leaf values in tree order, so a
+row's result does not depend on which of them it met.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuprior.forest import circuit as sliced
+from gpuprior.forest.circuit import BLOCK, Circuit, Scratch
+from gpuprior.forest.moves import Link, Moves
+from gpuprior.forest.nodes import Forest, starts_of
+from gpuprior.forest.simd import LANES, PERMUTED, inline, kernel, load, load_widened, lookup, store
+from gpuprior.runtime import threads
+
+_GATES_PER_STEP = 2.5  # the circuit does about this many splits in the time of one row's step
+_LEAST_ROWS = 4 * BLOCK  # fewer do not repay waking a thread
+
+
+class Paths(NamedTuple):
+    """The forest for one row at a time. A link below zero is the leaf `~link`."""
+
+    roots: np.ndarray
+    splits: np.ndarray  # per split: column, left link, right link, a missing value's link
+    thresholds: np.ndarray
+    code_spans: np.ndarray  # per split: its stretch of `codes`
+    codes: np.ndarray
+
+
+class Layout(NamedTuple):
+    columns: np.ndarray  # the features that some split tests
+    values: np.ndarray
+    output: np.ndarray
+    paths: Paths
+    circuit: Circuit
+    fewest_sliced: int  # the rows from which a block repays the circuit
+
+
+def _layout(forest: Forest) -> Layout:
+    if "cpu" in forest.layouts:
+        return forest.layouts["cpu"]
+    order, splits = forest.order, forest.order.splits
+    columns = np.flatnonzero(np.bincount(forest.feature[splits]))
+    link = np.zeros(len(forest.left), np.int32)
+    link[splits], link[order.leaves] = np.arange(len(splits)), ~np.arange(len(order.leaves))
+    left, right = (link[forest.root[splits] + child[splits]] for child in (forest.left, forest.right))
+    column = np.searchsorted(columns, forest.feature[splits])
+    missing, code_starts = np.where(forest.default_left[splits], left, right), starts_of(forest.code_counts)
+    paths = Paths(
+        roots=link[forest.starts[:-1]],
+        splits=np.stack([column, left, right, missing], 1).astype(np.int32),
+        thresholds=forest.value[splits],
+        code_spans=np.stack([code_starts[splits], code_starts[splits + 1]], 1),
+        codes=forest.codes,
+    )
+    circuit, leaves = sliced.build(forest, columns), np.diff(order.leaf_starts)
+    gates = len(splits) + 40 * forest.trees + circuit.bin_starts[-1] + 300 * len(columns)
+    fewest = math.ceil(gates / (_GATES_PER_STEP * (1 + np.log2(leaves + 1).sum())))
+    if leaves.max(initial=0) > sliced.MOST_LEAVES:
+        fewest = BLOCK + 1
+    layout = Layout(columns, _padded(forest.leaf_values), forest.output, paths, circuit, fewest)
+    return forest.layouts.setdefault("cpu", layout)
+
+
+def _padded(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([values, np.zeros(PERMUTED)], dtype=np.float32)
+
+
+_NO_SCRATCH = Scratch(*(np.empty(0, kind) for kind in ("u8", "u1", "i4", "u8", "u8", "u1")))
+
+
+def _scratch(layout: Layout, rows: int) -> Scratch:
+    return sliced.scratch(layout.circuit) if min(rows, BLOCK) >= layout.fewest_sliced else _NO_SCRATCH
+
+
+def _flat(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
+    """Features by rows as (memory, feature stride, row stride): one compiled form for all layouts."""
+    if not matrix.flags.forc:
+        matrix = np.ascontiguousarray(matrix)
+    memory = matrix.ravel("K").view()
+    memory.flags.writeable = False
+    return (memory, matrix.shape[1], 1) if matrix.flags.c_contiguous else (memory, 1, len(matrix))
+
+
+@kernel
+def _load_block(source: Any, columns: np.ndarray, row: int, rows: int, block: np.ndarray) -> None:
+    memory, feature_stride, row_stride = source
+    # Row-major input is read a few rows at a time, so that each cache line is fetched once.
+    tile = BLOCK if row_stride == 1 else LANES
+    for top in range(0, rows, tile):
+        for column in range(len(columns)):
+            start = columns[column] * feature_stride + (row + top) * row_stride
+            for r in range(min(tile, rows - top)):
+                block[np.uint64(column * BLOCK + top + r)] = memory[np.uint64(start + r * row_stride)]
+
+
+@inline
+def _follow(layout: Layout, tree: int, block: np.ndarray, row: int) -> int:
+    """The leaf that one row of a block reaches, counted over the whole forest."""
+    paths = layout.paths
+    link = paths.roots[tree]
+    while link >= 0:
+        at = np.uint64(link)
+        column = np.uint64(paths.splits[at, 0])
+        x = block[np.uint64(np.int64(column) * BLOCK + row)]
+        right = x >= paths.thresholds[at]
+        if layout.circuit.categorical[column]:
+            right = False
+            for listed in range(paths.code_spans[at, 0], paths.code_spans[at, 1]):
+                right |= paths.codes[listed] == np.floor(x)
+        link = paths.splits[at, np.uint64(3 if x != x else 1 + right)]
+    return ~link
+
+
+@inline
+def _move(moves: Moves, variant: int, columns: np.ndarray, block: np.ndarray, moved: np.ndarray) -> None:
+    for column in range(len(columns)):
+        feature = columns[column]
+        step, low, high = moves.steps[variant, feature], moves.low[feature], moves.high[feature]
+        before, after = block[column * BLOCK :], moved[column * BLOCK :]
+        for r in range(BLOCK):
+            x = before[r]
+            bound = max(x, high) if step > 0 else min(x, low)
+            after[r] = bound if (x + step > bound if step > 0 else x + step < bound) else x + step
+
+
+@inline
+def _add_response(link: int, sums: np.ndarray, prior: np.ndarray, r: int, row: int, out: np.ndarray, spare: np.ndarray) -> None:
+    own = row if prior.shape[1] > 1 else 0
+    if link == Link.LOGIT:
+        margin = prior[0, own] + sums[r]
+        odds = math.exp(-abs(margin))
+        likelier = 1 / (1 + odds)
+        out[np.uint64(margin >= 0), row] += likelier
+        out[np.uint64(margin < 0), row] += odds * likelier
+    elif link == Link.SOFTMAX:
+        top, total = -np.inf, 0.0
+        for k in range(len(prior)):
+            spare[k] = prior[k, own] + sums[k * BLOCK + r]
+            top = max(top, spare[k])
+        for k in range(len(prior)):
+            spare[k] = math.exp(spare[k] - top)
+            total += spare[k]
+        for k in range(len(prior)):
+            out[k, row] += spare[k] / total
+    else:
+        for k in range(len(prior)):
+            margin = prior[k, own] + sums[k * BLOCK + r]
+            out[k, row] += math.exp(margin) if link == Link.LOG else margin
+
+
+@kernel
+def _respond(
+    layout: Layout, source: Any, start: int, stop: int, prior: np.ndarray, link: int, moves: Moves,
+    work: Scratch, blocks: np.ndarray, spare: np.ndarray, out: np.ndarray,
+) -> None:
+    size = len(layout.columns) * BLOCK
+    own, moved, sums = blocks[:size], blocks[size : 2 * size], blocks[2 * size :]
+    for row in range(start, stop, BLOCK):
+        rows = min(BLOCK, stop - row)
+        _load_block(source, layout.columns, row, rows, own)
+        for variant in range(len(moves.steps)):
+            if variant:
+                _move(moves, variant, layout.columns, own, moved)
+            block = moved if variant else own
+            for at in range(0, len(sums), LANES):
+                store(sums, at, 0)
+            if rows >= layout.fewest_sliced:
+                sliced.answer(layout.circuit, block, work)
+                sliced.add_trees(layout.circuit, layout.values, layout.output, work, sums)
+            else:
+                for tree in range(len(layout.output)):
+                    for r in range(rows):
+                        sums[layout.output[tree] * BLOCK + r] += layout.values[_follow(layout, tree, block, r)]
+            for r in range(rows):
+                _add_response(link, sums, prior, r, row + r, out, spare)
+
+
+def respond(forest: Forest, matrix: np.ndarray, prior: np.ndarray, link: Link, moves: Moves) -> np.ndarray:
+    layout, source, rows = _layout(forest), _flat(matrix), matrix.shape[1]
+    out = np.zeros((2 if link == Link.LOGIT else forest.outputs, rows))
+
+    def run(span: slice) -> None:
+        blocks = sliced.aligned((2 * len(layout.columns) + forest.outputs) * BLOCK, np.float32)
+        work, spare = _scratch(layout, span.stop - span.start), np.empty(forest.outputs)
+        _respond(layout, source, span.start, span.stop, prior, int(link), moves, work, blocks, spare, out)
+
+    threads.each(run, threads.spans(rows, least=_LEAST_ROWS, step=BLOCK))
+    if len(moves.steps) > 1:
+        out /= len(moves.steps)
+    return out
+
+
+@kernel
+def _label(
+    layout: Layout, source: Any, start: int, stop: int, labels: np.ndarray, work: Scratch,
+    block: np.ndarray, out: np.ndarray,
+) -> None:
+    for row in range(start, stop, BLOCK):
+        rows = min(BLOCK, stop - row)
+        _load_block(source, layout.columns, row, rows, block)
+        if rows >= layout.fewest_sliced:
+            sliced.answer(layout.circuit, block, work)
+            sliced.label_trees(layout.circuit, labels, work, out, row)
+        else:
+            for tree in range(len(out)):
+                for r in range(rows):
+                    out[tree, row + r] = labels[_follow(layout, tree, block, r)]
+
+
+def label(forest: Forest, matrix: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    layout, source, rows = _layout(forest), _flat(matrix), matrix.shape[1]
+    out = np.empty((forest.trees, rows), labels.dtype)
+
+    def run(span: slice) -> None:
+        block = sliced.aligned(len(layout.columns) * BLOCK, np.float32)
+        _label(layout, source, span.start, span.stop, labels, _scratch(layout, span.stop - span.start), block, out)
+
+    threads.each(run, threads.spans(rows, least=_LEAST_ROWS, step=BLOCK))
+    return out
+
+
+@kernel
+def _gather(
+    ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, weights: np.ndarray, start: int,
+    stop: int, out: np.ndarray,
+) -> None:
+    for top in range(start, stop, 8 * BLOCK):
+        bottom = min(top + 8 * BLOCK, stop)
+        whole = (bottom - top) // LANES * LANES
+        for tree in range(len(ranks)):
+            first, leaves = starts[tree], starts[tree + 1] - starts[tree]
+            rank, total = ranks[tree, top:bottom], out[output[tree], top:bottom]
+            for r in range(0, whole, LANES):
+                store(total, r, load(total, r) + lookup(weights, first, leaves, load_widened(rank, r)))
+            for r in range(whole, bottom - top):
+                total[r] += weights[first + rank[r]]
+
+
+def gather(ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, weights: np.ndarray, outputs: int) -> np.ndarray:
+    out, table = np.zeros((outputs, ranks.shape[1]), np.float32), _padded(weights)
+    threads.each(
+        lambda span: _gather(ranks, starts, output, table, span.start, span.stop, out),
+        threads.spans(ranks.shape[1], least=_LEAST_ROWS, step=BLOCK),
+    )
+    return out
+
+
+@kernel
+def _scatter(
+    ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, residuals: np.ndarray, start: int,
+    stop: int, copies: np.ndarray, out: np.ndarray,
+) -> None:
+    rows = ranks.shape[1]
+    for tree in range(start, stop):
+        rank, residual = ranks[tree], residuals[output[tree]]
+        leaves = starts[tree + 1] - starts[tree]
+        copies[:leaves] = 0
+        # Neighbouring rows often share a leaf. With a sum each they need not wait for each other.
+        for eighth in range(rows // 8):
+            for lane in range(8):
+                r = np.uint64(8 * eighth + lane)
+                copies[rank[r], lane] += residual[r]
+        for r in range(rows // 8 * 8, rows):
+            copies[rank[r], 0] += residual[r]
+        for leaf in range(leaves):
+            for lane in range(8):
+                out[starts[tree] + leaf] += copies[leaf, lane]
+
+
+def scatter(ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+    out, most = np.zeros(starts[-1]), np.diff(starts).max(initial=0)
+    threads.each(
+        lambda span: _scatter(ranks, starts, output, residuals, span.start, span.stop, np.empty((most, 8)), out),
+        threads.spans(len(ranks), least=1 + (1 << 19) // (1 + ranks.shape[1])),
+    )
+    return out

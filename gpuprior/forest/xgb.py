@@ -1,0 +1,120 @@
+"""Forests to and from XGBoost's JSON model format."""
+
+import json
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from gpuprior.errors import InputError
+from gpuprior.forest.nodes import NODE_ARRAYS, Forest, starts_of
+
+_KEYS = {
+    "left": "left_children",
+    "right": "right_children",
+    "feature": "split_indices",
+    "value": "split_conditions",  # holds a leaf's value too; `base_weights` does not
+    "default_left": "default_left",
+    "gain": "loss_changes",
+    "cover": "sum_hessian",
+}
+_NO_PARENT = 2**31 - 1
+
+
+def learner_of(booster: xgboost.Booster) -> dict[str, Any]:
+    """A booster's saved form, cut at its best round if it stopped early."""
+    best = booster.attr("best_iteration")
+    if best is not None and int(best) + 1 < booster.num_boosted_rounds():
+        booster = booster[: int(best) + 1]
+    return json.loads(booster.save_raw("json"))["learner"]
+
+
+def read_forest(learner: dict[str, Any]) -> Forest:
+    booster, shape = learner["gradient_booster"], learner["learner_model_param"]
+    if booster["name"] == "gblinear":
+        raise InputError("This booster is linear (gblinear). Only trees are supported.")
+    model = booster.get("gbtree", booster)["model"]
+    trees = model["trees"]
+    if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
+        raise InputError('Vector leaves (multi_strategy="multi_output_tree") are not supported.')
+    if int(shape.get("num_target", 1)) > 1:
+        raise InputError("This booster has several targets. Only one is supported.")
+
+    def joined(key: str, dtype: Any) -> np.ndarray:
+        return np.fromiter(chain.from_iterable(tree[key] for tree in trees), dtype)
+
+    nodes = {name: joined(key, NODE_ARRAYS[name]) for name, key in _KEYS.items()}
+    sizes = np.array([len(tree["left_children"]) for tree in trees], np.int32)
+    code_counts, codes = np.zeros(sizes.sum(), np.int32), []
+    for start, tree in zip(starts_of(sizes), trees, strict=False):
+        listed = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
+        for node, first, count in sorted(listed):
+            code_counts[start + node] = count
+            codes += tree["categories"][first : first + count]
+    categorical = np.zeros(int(shape["num_feature"]), bool)
+    categorical[[at for at, kind in enumerate(learner.get("feature_types", [])) if kind == "c"]] = True
+    categorical[nodes["feature"][(code_counts > 0) & (nodes["left"] >= 0)]] = True
+    if dropped := booster.get("weight_drop") or model.get("weight_drop"):  # DART
+        scale = np.repeat(np.array(dropped, np.float32), sizes)
+        nodes["value"] = np.where(nodes["left"] < 0, nodes["value"] * scale, nodes["value"])
+    forest = Forest(
+        **nodes,
+        code_counts=code_counts,
+        sizes=sizes,
+        output=np.array(model["tree_info"], np.int32),
+        codes=np.array(codes, np.int32),
+        categorical=categorical,
+        outputs=max(1, int(shape["num_class"])),
+    )
+    try:
+        forest.check()
+    except InputError as fault:
+        raise InputError(f"The booster's trees cannot be used: {fault}.") from None
+    return forest
+
+
+def write_booster(forest: Forest, objective: dict[str, Any], base_score: np.ndarray) -> xgboost.Booster:
+    """A stock booster with these trees. `objective` holds XGBoost's training parameters for it."""
+    types = ["c" if categorical else "q" for categorical in forest.categorical]
+    empty = xgboost.DMatrix(np.zeros((1, len(types))), [1], feature_types=types, enable_categorical=True)
+    saved = json.loads(xgboost.train({**objective, "base_score": 0.5}, empty, 1).save_raw("json"))
+    saved["learner"]["learner_model_param"]["base_score"] = json.dumps(base_score.tolist(), separators=(",", ":"))
+    code_starts = starts_of(forest.code_counts)
+    model = saved["learner"]["gradient_booster"]["model"]
+    model["trees"] = [_tree(forest, tree, code_starts) for tree in range(forest.trees)]
+    model["tree_info"] = forest.output.tolist()
+    model["iteration_indptr"] = list(range(0, forest.trees + 1, forest.outputs))
+    model["gbtree_model_param"]["num_trees"] = str(forest.trees)
+    return xgboost.Booster(model_file=bytearray(json.dumps(saved).encode()))
+
+
+def _tree(forest: Forest, tree: int, code_starts: np.ndarray) -> dict[str, Any]:
+    start, stop = forest.starts[tree : tree + 2]
+    nodes = {key: getattr(forest, name)[start:stop] for name, key in _KEYS.items()}
+    dead = forest.order.depth[start:stop] < 0
+    splits = np.flatnonzero((nodes["left_children"] >= 0) & ~dead)
+    parents = np.where(np.arange(stop - start) == 0, _NO_PARENT, 0)
+    parents[nodes["left_children"][splits]] = parents[nodes["right_children"][splits]] = splits
+    counts = forest.code_counts[start:stop]
+    listing = np.flatnonzero(counts)
+    arrays = nodes | {
+        "default_left": nodes["default_left"].astype(int),
+        "base_weights": np.where(nodes["left_children"] < 0, nodes["split_conditions"], 0),
+        "parents": parents,
+        "split_type": (counts > 0).astype(int),
+        "categories": forest.codes[code_starts[start] : code_starts[stop]],
+        "categories_nodes": listing,
+        "categories_segments": code_starts[start + listing] - code_starts[start],
+        "categories_sizes": counts[listing],
+    }
+    shape = {
+        "num_deleted": dead.sum(),
+        "num_feature": len(forest.categorical),
+        "num_nodes": stop - start,
+        "size_leaf_vector": 1,
+    }
+    return {key: array.tolist() for key, array in arrays.items()} | {
+        "id": tree,
+        "tree_param": {key: str(number) for key, number in shape.items()},
+    }

@@ -1,0 +1,1 @@
+"""Metrics that add up over partitions, their plots, and the page that shows them."""

@@ -1,0 +1,114 @@
+"""This process's threads. Work started from a pool thread shares that thread's allowance."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from threading import Event
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_allowed: ContextVar[int | None] = ContextVar("threads", default=None)
+_stop: ContextVar[Event | None] = ContextVar("stop", default=None)
+
+
+@cache
+def cores() -> int:
+    """The cores that this process may use: OMP_NUM_THREADS, or those it is allowed to run on."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def count() -> int:
+    """How many threads the calling code may keep busy."""
+    return _allowed.get() or cores()
+
+
+@contextmanager
+def limit(threads: int | None) -> Iterator[None]:
+    """Allow that many threads within the block. As with `n_jobs`, -1 is all and -2 all but one."""
+    token = _allowed.set(max(1, cores() + 1 + threads) if threads and threads < 0 else threads or count())
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    # Keyed by process because a forked child inherits the pool without its threads.
+    return ThreadPoolExecutor(threads, "gpuprior", initializer=_allowed.set, initargs=(1,))
+
+
+def stream(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+    """Yield `work(item)` in order, with only a few items in memory at a time."""
+    threads = count()
+    if threads == 1:
+        yield from map(work, items)
+        return
+    pool = _pool(threads, os.getpid())
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        wait([future for future in pending if not future.cancel()])
+
+
+def each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Return `work(item)` for every item. A lone item keeps all the threads for itself."""
+    return [work(items[0])] if len(items) == 1 else list(stream(work, items))
+
+
+def ahead(items: Iterator[T]) -> Iterator[T]:
+    """Fetch each next item in the background while the caller uses this one."""
+    with ThreadPoolExecutor(1) as fetcher:
+        coming = fetcher.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = fetcher.submit(next, items, None)
+            yield item
+
+
+def spans(size: int, *, least: int, most: int | None = None, step: int = 1) -> list[slice]:
+    """Cut `range(size)` evenly among the threads, at multiples of `step`. Never returns none."""
+    threads = count()
+    pieces = threads * (-(-size // (threads * most)) if most else 1)
+    length = max(least, -(-size // max(pieces, 1)))
+    length = -(-length // step) * step
+    return [slice(start, min(start + length, size)) for start in range(0, max(size, 1), length)]
+
+
+def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Run a few long tasks at once and share the threads among them. They should poll `abandoned`.
+
+    Given the whole machine, every task starts at once: five on two cores then end together.
+    """
+    share, stop = max(1, count() // len(items)), Event()
+
+    def run(item: T) -> R:
+        _stop.set(stop)
+        with limit(share):
+            return work(item)
+
+    with ThreadPoolExecutor(2 * count() + 1 if count() == cores() else count()) as pool:
+        try:
+            return list(pool.map(run, items))
+        finally:
+            stop.set()
+
+
+def abandoned() -> bool:
+    """Whether the caller of `together` has stopped waiting, as after Ctrl-C."""
+    stop = _stop.get()
+    return stop is not None and stop.is_set()

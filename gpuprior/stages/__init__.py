@@ -1,0 +1,1 @@
+"""The steps of the method, each written once for NumPy and CuPy."""

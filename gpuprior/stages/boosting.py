@@ -1,0 +1,114 @@
+"""Growing trees on top of a prior. The call into XGBoost is all that differs on a cluster."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import xgboost
+
+from gpuprior.errors import InputError
+from gpuprior.forest.moves import Link
+from gpuprior.forest.nodes import Forest
+from gpuprior.forest.xgb import learner_of, read_forest
+from gpuprior.runtime import threads
+from gpuprior.runtime.device import Device
+from gpuprior.runtime.partitions import Partitions
+from gpuprior.stages.folds import Split
+from gpuprior.stages.losses import Loss
+from gpuprior.stages.priors import FittedPrior
+from gpuprior.stages.rows import Rows, concatenate
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _UntilAbandoned(xgboost.callback.TrainingCallback):
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        return threads.abandoned()
+
+
+@dataclass(frozen=True)
+class Boosting:
+    loss: Loss
+    params: dict[str, Any]
+    rounds: int
+    early_stopping: bool
+    categorical: Sequence[bool]
+    device: Device
+    cuts: Any = None  # a matrix whose bins every fold shares
+
+    @property
+    def _scale(self) -> float:
+        """XGBoost makes no split that gains under 1e-6, so a tiny target is scaled up for it."""
+        return 2.0 ** -round(math.log2(self.loss.unit)) if self.loss.unit < 0.01 else 1.0
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        types = ["c" if categorical else "q" for categorical in self.categorical]
+        return {"feature_types": types, "enable_categorical": True, "max_bin": self.params["max_bin"]}
+
+    def sharing_cuts(self, parts: Partitions[Rows]) -> "Boosting":
+        if parts.cluster:  # `xgboost.dask` takes cuts only from the matrix that it is training on
+            return self
+        return replace(self, cuts=xgboost.QuantileDMatrix(concatenate(parts.items).matrix.T, nthread=threads.count(), **self._layout))
+
+    def side_by_side(self, parts: Partitions[Rows], work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Several fits. On small data a core each beats all cores in turn; a cluster or GPU is full."""
+        if parts.cluster or self.device == "cuda" or len(items) == 1:
+            return [work(item) for item in items]
+        return threads.together(work, items)
+
+    def _arrays(self, rows: Rows, prior: FittedPrior) -> dict[str, Any]:
+        margin, label = prior.full_margin(rows), rows.target
+        if self.loss.link == Link.IDENTITY:  # residuals lose nothing to float32
+            margin, label = rows.xp.zeros_like(margin), (label - margin[0]) * self._scale
+        arrays = {"data": rows.matrix.T, "label": label, "weight": rows.weight, "base_margin": margin.T if len(margin) > 1 else margin[0]}
+        return {name: rows.xp.ascontiguousarray(array, np.float32) for name, array in arrays.items()}
+
+    def grow(self, parts: Partitions[Rows], split: Split, prior: FittedPrior) -> Forest:
+        sides = [split.training, split.held_out][: 1 + self.early_stopping]
+        patience = min(100, max(10, round(1.5 / float(self.params["learning_rate"]))))
+        stopping = [xgboost.callback.EarlyStopping(rounds=patience)] if self.early_stopping else []
+        train = self._on_cluster if parts.cluster else self._here
+        booster = train(parts, sides, prior, {"num_boost_round": self.rounds, "verbose_eval": False}, stopping)
+        if not json.loads(booster.save_config())["learner"]["generic_param"]["device"].startswith(self.device):
+            raise InputError("XGBoost could not use the GPU. Install its CUDA build in place of xgboost-cpu, or use the CPU.")
+        forest = read_forest(learner_of(booster))
+        return forest if self._scale == 1 else forest.with_leaf_values(forest.leaf_values / self._scale)
+
+    def _here(self, parts: Partitions[Rows], sides: list[Any], prior: FittedPrior, options: dict[str, Any], callbacks: list[Any]) -> Any:
+        matrices: list[Any] = []
+        for side in sides:
+            arrays = self._arrays(concatenate([side(rows) for rows in parts.items]), prior)
+            if (arrays["weight"] == 1).all():
+                del arrays["weight"]
+            cuts = matrices[0] if matrices else self.cuts
+            matrices.append(xgboost.QuantileDMatrix(arrays.pop("data"), ref=cuts, nthread=threads.count(), **arrays, **self._layout))
+        params = self.params | {"device": self.device, "nthread": threads.count()}
+        evals = [(matrix, "held_out") for matrix in matrices[1:]]
+        return xgboost.train(params, matrices[0], evals=evals, callbacks=[*callbacks, _UntilAbandoned()], **options)
+
+    def _on_cluster(self, parts: Partitions[Rows], sides: list[Any], prior: FittedPrior, options: dict[str, Any], callbacks: list[Any]) -> Any:
+        from xgboost import dask as on_dask
+
+        cluster = parts.cluster
+        collective = xgboost.collective.Config(timeout=math.ceil(cluster.timeout), tracker_host_ip=cluster.tracker_host)
+
+        def arrays_of(side: Any) -> Any:
+            own = parts.map(lambda rows: self._arrays(side(rows), prior))
+            # An empty partition can hang XGBoost on a GPU.
+            return own.only(list(own.results(lambda arrays: len(arrays["label"])))).as_arrays()
+
+        def train(arrays: list[dict[str, Any]]) -> Any:
+            matrices: list[Any] = []
+            for own in arrays:
+                matrices.append(on_dask.DaskQuantileDMatrix(cluster.client, **own, ref=matrices[0] if matrices else None, **self._layout))
+            evals = [(matrix, "held_out") for matrix in matrices[1:]]
+            params = self.params | {"device": self.device}
+            return on_dask.train(cluster.client, params, matrices[0], evals=evals, callbacks=callbacks, coll_cfg=collective, **options)["booster"]
+
+        arrays = [arrays_of(side) for side in sides]
+        return cluster.watched(lambda: train(arrays), parts.homes, must_end=True)

@@ -1,0 +1,107 @@
+"""XGBoost's parameters: our defaults, the user's changes, and those that would do harm."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from gpuprior.errors import InputError, nearest
+from gpuprior.stages.losses import Loss
+from gpuprior.stages.settings import Settings
+
+_DEFAULTS = {
+    "tree_method": "hist",
+    "subsample": 0.8,
+    "colsample_bynode": 0.5,
+    "max_bin": 254,
+    "max_cat_to_onehot": 2**31 - 1,  # one category a split, which only XGBoost 3.5 does unasked
+}
+_ALIASES = {"eta": "learning_rate", "reg_lambda": "lambda", "reg_alpha": "alpha", "min_split_loss": "gamma", "random_state": "seed"}
+_REFUSED = {
+    "scale_pos_weight": "it distorts the probabilities, and so every expected cost. Costs do its job",
+    "objective": "set task instead",
+    "num_class": "it comes from the target",
+    "base_score": "the prior takes its place",
+    "device": "set device itself",
+    "n_estimators": "set n_estimators itself",
+    "early_stopping_rounds": "set early_stopping itself",
+    "nthread": "set n_jobs, or OMP_NUM_THREADS",
+    "n_jobs": "set n_jobs itself, or OMP_NUM_THREADS",
+    "multi_strategy": "vector leaves are not supported",
+}
+_ONLY = {"tree_method": ("hist", "gpu_hist", "auto"), "booster": ("gbtree", "dart")}
+
+
+def asked_device(settings: Settings, device: str) -> str:
+    """`gpu_hist` is the old spelling of `hist` on a GPU."""
+    return "cuda" if device == "auto" and settings.xgb_params.get("tree_method") == "gpu_hist" else device
+
+
+def tweedie_power(settings: Settings) -> float:
+    power = settings.xgb_params.get("tweedie_variance_power", 1.5)
+    if not isinstance(power, float) or not 1 < power < 2:
+        raise InputError(f"tweedie_variance_power is {power!r}, but must lie between 1 and 2.")
+    return power
+
+
+def is_monotone(settings: Settings) -> bool:
+    return bool(settings.xgb_params.get("monotone_constraints"))
+
+
+def parameters(settings: Settings, loss: Loss, features: Sequence[str]) -> dict[str, Any]:
+    given = {_ALIASES.get(key, key): value for key, value in settings.xgb_params.items()}
+    for key, value in given.items():
+        if key in _REFUSED:
+            raise InputError(f'xgb_params cannot hold "{key}": {_REFUSED[key]}.')
+        if value not in _ONLY.get(key, [value]):
+            raise InputError(f'xgb_params has {key} = "{value}", but only "{_ONLY[key][0]}" is supported.')
+    given.pop("tree_method", None)
+    if monotone := given.get("monotone_constraints"):
+        if isinstance(monotone, Mapping):
+            monotone = [{_place(name, features): sign for name, sign in monotone.items()}.get(at, 0) for at in range(len(features))]
+        given["monotone_constraints"] = monotone if isinstance(monotone, str) else f"({','.join(map(str, monotone))})"
+    if isinstance(groups := given.get("interaction_constraints"), list | tuple):
+        given["interaction_constraints"] = json.dumps([[_place(name, features) for name in group] for group in groups])
+    ours = {"max_depth": settings.max_depth, "learning_rate": settings.learning_rate, "seed": settings.random_state}
+    # The margin replaces `base_score`; setting it only spares XGBoost the estimate.
+    params = _DEFAULTS | ours | loss.objective | {"base_score": 0.5} | given
+    if given:
+        _try_out(params, list(given), len(features))
+    return params
+
+
+def _place(name: str | int, features: Sequence[str]) -> int:
+    if str(name) not in features and not (isinstance(name, int) and name < len(features)):
+        raise InputError(f'A constraint in xgb_params names the unknown feature "{name}". {nearest(name, features)}')
+    return features.index(str(name)) if str(name) in features else int(name)
+
+
+def _try_out(params: dict[str, Any], given: list[str], features: int) -> None:
+    """Train one round on two rows, since XGBoost itself only warns of a misspelt parameter."""
+    rows = xgboost.QuantileDMatrix(np.zeros((2, features)), [1, 1], max_bin=_DEFAULTS["max_bin"])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            booster = xgboost.train(params | {"max_bin": _DEFAULTS["max_bin"], "sampling_method": "uniform", "verbosity": 1}, rows, 1)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"XGBoost refuses xgb_params: {first_line(error)}") from None
+    unused = " ".join(str(warning.message) for warning in caught if "not used" in str(warning.message))
+    for key in given:
+        if f'"{key}"' in unused:
+            raise InputError(f'Unknown XGBoost parameter "{key}". {nearest(key, _keys(json.loads(booster.save_config())))}')
+    if not isinstance(params["max_bin"], int) or params["max_bin"] < 2:
+        raise InputError(f"xgb_params has max_bin = {params['max_bin']!r}, but it must be a whole number from 2.")
+
+
+def first_line(error: Exception) -> str:
+    """XGBoost's message, without its clock, source file and stack."""
+    return re.sub(r"^\[[\d:]+\] \S+: ", "", str(error).strip().split("\n")[0])
+
+
+def _keys(config: Any) -> Iterator[str]:
+    for key, value in config.items() if isinstance(config, dict) else ():
+        yield from [key] if isinstance(value, str) else _keys(value)

@@ -1,0 +1,141 @@
+"""Ridge regression on one-hot leaves, under the task's own loss.
+
+A solver yields leaf weights, for all the folds end to end, at each strength τ in turn. They
+minimise each fold's loss of `margin + Σ w[leaf]`, plus `rounds / τ² · |w|² / 2`.
+"""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from gpuprior.errors import InputError
+from gpuprior.forest.moves import Link
+from gpuprior.forest.nodes import starts_of
+from gpuprior.forest.walk import Leaves
+from gpuprior.runtime.device import Array, Device, arrays_on, move, namespace, to_host
+from gpuprior.runtime.partitions import Partitions
+from gpuprior.stages.lines import minimise
+from gpuprior.stages.losses import Loss
+
+log = logging.getLogger(__name__)
+
+MOST_ENTRIES = 2**31 - 1  # cuML's sparse indices are int32
+TOLERANCE = 3e-3  # of the gain so far; held-out loss does not notice a closer fit
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """One fold's training rows on one partition."""
+
+    leaves: Leaves
+    margin: Array
+    target: Array  # dense
+    weight: Array
+
+    def __sizeof__(self) -> int:
+        return self.leaves.ranks.nbytes
+
+
+def native(
+    parts: Partitions[list[Design]], loss: Loss, rounds: Sequence[float], strengths: Sequence[float], tolerance: float = TOLERANCE
+) -> Iterator[np.ndarray]:
+    """L-BFGS through the gather and scatter kernels. Only a sum per leaf leaves a partition."""
+
+    def curvatures(designs: list[Design]) -> tuple[np.ndarray, ...]:
+        return tuple(own.leaves.scatter(loss.curvature(own.margin, own.weight)) for own in designs)
+
+    by_fold = parts.sum(curvatures)
+    sizes = [len(own) for own in by_fold]
+    curvature, trees, cuts = np.concatenate(by_fold), np.repeat(rounds, sizes), starts_of(sizes)[1:-1]
+
+    def objective(weights: np.ndarray, penalty: np.ndarray) -> tuple[float, np.ndarray]:
+        folds = np.split(weights.astype(np.float32), cuts)
+
+        def share(designs: list[Design]) -> tuple[float, np.ndarray]:
+            total, gradients = 0.0, []
+            for own, fold in zip(designs, folds, strict=True):
+                value, residual = loss.with_gradient(own.margin + own.leaves.gather(fold), own.target, own.weight)
+                total += value
+                gradients.append(own.leaves.scatter(residual))
+            return total, np.concatenate(gradients)
+
+        value, gradient = parts.sum(share)
+        pull = penalty * weights
+        return value + float((pull * weights).sum()) / 2, gradient + pull
+
+    weights = np.zeros(len(curvature))
+    for strength in strengths:
+        penalty = trees / (strength * loss.unit) ** 2
+        step = (penalty + PRECONDITION * curvature) ** -0.5
+        weights = minimise(lambda tried, penalty=penalty: objective(tried, penalty), weights, step, tolerance)  # type: ignore[misc]
+        yield weights
+
+PRECONDITION = 10
+
+def check(solver: str, loss: Loss, device: Device) -> None:
+    if solver != "native" and loss.link != Link.LOGIT:
+        raise InputError(f'solver="{solver}" is for tasks of two classes only. Use solver="native".')
+    if solver == "cuml" and device != "cuda":
+        raise InputError('solver="cuml" needs a GPU. Use solver="native", or its CPU twin solver="sklearn".')
+
+
+def external(solver: str, parts: Partitions[list[Design]], rounds: Sequence[float], strengths: Sequence[float]) -> Iterator[np.ndarray]:
+    """cuML's or scikit-learn's `LogisticRegression`, on an explicit sparse matrix in one process."""
+    entries = int(parts.sum(lambda designs: np.array([own.leaves.ranks.size + len(own.weight) for own in designs])).max())
+    stride = 1 if entries <= MOST_ENTRIES else entries // (MOST_ENTRIES // 2) + 1
+    if stride > 1 and not parts.cluster:
+        raise InputError(f'solver="{solver}" takes at most {MOST_ENTRIES:,} rows × trees, and here are {entries:,}. Use solver="native".')
+    if parts.cluster:
+        log.warning('solver="%s" fits on one worker, from %s. The native solver uses them all.', solver, f"one row in {stride}" if stride > 1 else "all the rows")
+    sampled = parts.map(lambda designs: [_every(own, stride) for own in designs]).pooled()
+    for strength in strengths:
+        penalties = [own / strength**2 for own in rounds]
+        yield sampled.sum(
+            lambda pooled, penalties=penalties: np.concatenate(  # type: ignore[misc]
+                [_regress(solver, fold, penalty) for fold, penalty in zip(zip(*pooled, strict=True), penalties, strict=True)]
+            )
+        )
+
+
+def _every(design: Design, stride: int) -> Design:
+    leaves = replace(design.leaves, ranks=design.leaves.ranks[:, ::stride])
+    return Design(leaves, design.margin[:, ::stride], design.target[:, ::stride], design.weight[::stride] * stride)
+
+
+def _regress(solver: str, designs: Sequence[Design], penalty: float) -> np.ndarray:
+    device: Device = "cuda" if solver == "cuml" else "cpu"
+    xp, starts = arrays_on(device), designs[0].leaves.starts
+
+    def joined(arrays: list[Array]) -> Array:
+        return move(namespace(arrays[0]).concatenate(arrays, axis=-1), device)
+
+    ranks, target = joined([own.leaves.ranks for own in designs]), joined([own.target[0] for own in designs])
+    if target.min() == target.max():
+        return np.zeros(starts[-1])
+    trees, rows = ranks.shape
+    columns, values = xp.empty((rows, trees + 1), np.int32), xp.ones((rows, trees + 1))
+    columns[:, :trees], columns[:, trees] = ranks.T + xp.asarray(starts[:-1].astype(np.int32)), int(starts[-1])
+    # Neither library takes an offset, so the margin is a column, scaled up to escape the penalty.
+    values[:, trees] = joined([own.margin[0] for own in designs]) * max(1.0, penalty) ** 0.5
+    sparse = import_module("cupyx.scipy.sparse" if device == "cuda" else "scipy.sparse")
+    row_starts = xp.arange(rows + 1, dtype=np.int32) * (trees + 1)
+    matrix = sparse.csr_matrix((values.ravel(), columns.ravel(), row_starts), shape=(rows, int(starts[-1]) + 1))
+    fitted = _regression(solver, penalty).fit(matrix, target, sample_weight=joined([own.weight for own in designs]))
+    return to_host(fitted.coef_).ravel()[:-1].astype(np.float64)
+
+
+def _regression(solver: str, penalty: float) -> Any:
+    if solver == "cuml":
+        if find_spec("cuml") is None:
+            raise InputError('solver="cuml" needs cuML, from the "rapids" extra. Or use solver="native".')
+        return import_module("cuml").LogisticRegression(C=1 / penalty, max_iter=1000, tol=1e-6, output_type="numpy")
+    from sklearn.linear_model import LogisticRegression
+
+    strength = {"alpha": penalty} if "alpha" in inspect.signature(LogisticRegression).parameters else {"C": 1 / penalty}
+    return LogisticRegression(**strength, max_iter=1000, tol=1e-6)

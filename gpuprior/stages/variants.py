@@ -1,0 +1,58 @@
+"""Variants: nearby artificial rows over which a row's response is averaged."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuprior.data.profile import Profile
+from gpuprior.errors import MOST_VARIANTS, InputError
+from gpuprior.forest.moves import Moves
+from gpuprior.runtime.device import Array, namespace
+
+DEFAULT_COUNT = 10
+DEFAULT_SCALE = 0.1
+SCALES = (0.02, 0.05, 0.1, 0.2)
+LEAST_GAIN = 0.005  # ten variants cost eleven walks, so they must earn their place
+
+
+@dataclass(frozen=True)
+class Variants:
+    scale: float
+    noise: tuple[tuple[float, ...], ...]  # variants by columns, in ± pairs, shared by all rows
+
+    @classmethod
+    def draw(cls, count: int, scale: float, columns: int, seed: int) -> "Variants":
+        if not 0 <= count <= MOST_VARIANTS:
+            raise InputError(f"variants is {count:,}, but must be from 0 to the limit of {MOST_VARIANTS:,}.")
+        half = np.random.default_rng(seed).standard_normal((-(-count // 2), 1, columns)).round(4)
+        noise = np.concatenate([half, -half], axis=1).reshape(-1, columns)[:count]
+        return cls(scale, tuple(map(tuple, noise.tolist())))
+
+    def moves(self, profiles: Sequence[Profile]) -> Moves:
+        steps = np.array([(0.0,) * len(profiles), *self.noise]) * self.scale * [own.spread for own in profiles]
+        steps = np.where([own.whole for own in profiles], np.rint(steps), steps)
+        bounds = np.array([(own.low, own.high) for own in profiles], np.float32)
+        return Moves(steps.astype(np.float32), bounds[:, 0].copy(), bounds[:, 1].copy())
+
+
+def average(respond: Callable[[Array], Array], matrix: Array, moves: Moves) -> Array:
+    """The mean response over variants, where something other than a forest must see each one."""
+    xp, total = namespace(matrix), respond(matrix).astype(np.float64)
+    low, high = xp.minimum(matrix, xp.asarray(moves.low[:, None])), xp.maximum(matrix, xp.asarray(moves.high[:, None]))
+    for step in moves.steps[1:]:
+        total += respond(xp.clip(matrix + xp.asarray(step[:, None]), low, high))
+    return total / len(moves.steps)
+
+
+def compare(plain: Array, tried: Sequence[Array], weight: Array) -> np.ndarray:
+    """Sums over rows for `choose`, from each row's loss without variants and at each scale."""
+    gains = [plain - own for own in tried]
+    return np.array([[float(term.sum()) for term in (weight, weight * plain, weight * gain, (weight * gain) ** 2)] for gain in gains])
+
+
+def choose(candidates: Sequence[Variants], sums: np.ndarray, *, optional: bool) -> Variants | None:
+    """The best on held-out rows. If `optional`, it must win by a standard error and by 0.5%."""
+    best = int(sums[:, 2].argmax())
+    _, plain, gain, squares = sums[best]
+    return None if optional and gain <= max(np.sqrt(squares), LEAST_GAIN * plain) else candidates[best]
