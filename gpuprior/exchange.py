@@ -14,7 +14,6 @@ from gpuprior.data.frames import positional_names
 from gpuprior.data.schema import Feature, Schema
 from gpuprior.data.target import Target
 from gpuprior.errors import MOST_CLASSES, MOST_COLUMNS, InputError, quoted
-from gpuprior.forest.moves import Link
 from gpuprior.forest.xgb import learner_of, read_forest, write_booster
 from gpuprior.model import History, Model
 from gpuprior.preparation import TARGET, Roles
@@ -45,6 +44,8 @@ def from_booster(booster: Any, prior: Prior | None = None, classes: Sequence[Any
     if not isinstance(booster, xgboost.Booster):
         raise InputError(f"Expected an XGBoost Booster or estimator, not {type(booster).__name__}.")
     learner = learner_of(booster)
+    if int(learner["learner_model_param"].get("num_target", 1)) > 1:
+        raise InputError("This booster has several targets. Only one is supported.")
     forest, objective = read_forest(learner), learner["objective"]
     if objective["name"] not in _TASKS:
         raise InputError(f'The objective "{objective["name"]}" is not supported. These are: {quoted(_TASKS)}.')
@@ -102,8 +103,7 @@ def _spelt(levels: Any) -> list[str]:
 
 def to_booster(model: Model) -> xgboost.Booster:
     """The forest as a stock booster. Its `base_score` is the base rate; a margin replaces that."""
-    base = np.array(model.prior.base)
-    return write_booster(model.forest, model.loss.objective, base if model.loss.link == Link.SOFTMAX else model.loss.mean(base))
+    return write_booster(model.forest, model.loss.objective, model.loss.base_score(model.prior.base))
 
 
 def companion(model: Model) -> dict[str, Any]:

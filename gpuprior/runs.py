@@ -48,6 +48,7 @@ def open_inputs(job: Job, job_file: Location, dialect: Dialect, *, whole: bool, 
     if inputs.score:
         if not output.scores:
             raise InputError(f"{job_file}: data.score needs output.scores, the place to write to.")
+        require(match_names(inputs.score.names, tuple(output.keep)), output.keep, str(inputs.score.where), ", which is to be kept")
         batch.check_output(Location.of(output.scores), inputs.score, overwrite=overwrite or replaces_own_scores(job))
     return inputs
 

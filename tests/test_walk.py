@@ -37,7 +37,7 @@ def rows(device):
 
 def booster_of(forest):
     objective = {"objective": "multi:softprob", "num_class": forest.outputs} if forest.outputs > 1 else {}
-    return write_booster(forest, objective, np.zeros(forest.outputs))
+    return write_booster(forest, objective, [0.0] * forest.outputs)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -58,9 +58,9 @@ def test_leaves_and_margins_equal_xgboosts(device, rows, kind, seed):
 
 
 def test_a_tree_too_large_for_the_circuit_is_still_walked():
-    X = np.random.default_rng(0).random((150_000, 2), np.float32)
-    params = {"max_depth": 40, "min_child_weight": 0, "lambda": 0, "max_bin": 4096, "base_score": 0}
-    booster = xgboost.train(params, xgboost.DMatrix(X, np.random.default_rng(1).normal(size=len(X)) * 100), 1)
+    X = np.random.default_rng(0).random((100_000, 2), np.float32)
+    params = {"max_depth": 30, "lambda": 0, "tree_method": "exact", "base_score": 0}
+    booster = xgboost.train(params, xgboost.DMatrix(X, X.sum(axis=1) * 1000), 1)
     forest = read_forest(learner_of(booster))
     assert len(forest.order.leaves) > 1 << 16
     np.testing.assert_array_equal(walk.sums(forest, X[:2000].T)[0], booster.inplace_predict(X[:2000]))

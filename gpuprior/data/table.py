@@ -42,7 +42,7 @@ def require(names: Sequence[str], wanted: Sequence[str], source: str, purpose: s
     if absent := [name for name in dict.fromkeys(wanted) if name not in present]:
         hint = nearest(absent[0], names)
         if len(names) == 1 and any(mark in names[0] for mark in ",;|\t :"):
-            hint = f"Its header reads as the one name {quoted(names)}: pass --delimiter."
+            hint = f"Its header reads as the one name {quoted(names)}: pass --delimiter, or look for a quote that is never closed."
         noun = "column" if len(absent) == 1 else "columns"
         raise InputError(f"{source} is missing the {noun} {quoted(absent)}{purpose}. {hint}")
 

@@ -38,8 +38,6 @@ def read_forest(learner: dict[str, Any]) -> Forest:
     trees = model["trees"]
     if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
         raise InputError('Vector leaves (multi_strategy="multi_output_tree") are not supported.')
-    if int(shape.get("num_target", 1)) > 1:
-        raise InputError("This booster has several targets. Only one is supported.")
 
     def joined(key: str, dtype: Any) -> np.ndarray:
         return np.fromiter(chain.from_iterable(tree[key] for tree in trees), dtype)
@@ -65,7 +63,7 @@ def read_forest(learner: dict[str, Any]) -> Forest:
         output=np.array(model["tree_info"], np.int32),
         codes=np.array(codes, np.int32),
         categorical=categorical,
-        outputs=max(1, int(shape["num_class"])),
+        outputs=max(int(shape["num_target"]), int(shape["num_class"])),
     )
     try:
         forest.check()
@@ -74,12 +72,12 @@ def read_forest(learner: dict[str, Any]) -> Forest:
     return forest
 
 
-def write_booster(forest: Forest, objective: dict[str, Any], base_score: np.ndarray) -> xgboost.Booster:
+def write_booster(forest: Forest, objective: dict[str, Any], base_score: list[float]) -> xgboost.Booster:
     """A stock booster with these trees. `objective` holds XGBoost's training parameters for it."""
     types = ["c" if categorical else "q" for categorical in forest.categorical]
     empty = xgboost.DMatrix(np.zeros((1, len(types))), [1], feature_types=types, enable_categorical=True)
     saved = json.loads(xgboost.train({**objective, "base_score": 0.5}, empty, 1).save_raw("json"))
-    saved["learner"]["learner_model_param"]["base_score"] = json.dumps(base_score.tolist(), separators=(",", ":"))
+    saved["learner"]["learner_model_param"]["base_score"] = json.dumps(base_score, separators=(",", ":"))
     code_starts = starts_of(forest.code_counts)
     model = saved["learner"]["gradient_booster"]["model"]
     model["trees"] = [_tree(forest, tree, code_starts) for tree in range(forest.trees)]

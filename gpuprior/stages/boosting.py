@@ -10,12 +10,12 @@ import numpy as np
 import xgboost
 
 from gpuprior.errors import InputError
-from gpuprior.forest.moves import Link
 from gpuprior.forest.nodes import Forest
 from gpuprior.forest.xgb import learner_of, read_forest
 from gpuprior.runtime import threads
-from gpuprior.runtime.device import Device
+from gpuprior.runtime.device import Array, Device
 from gpuprior.runtime.partitions import Partitions
+from gpuprior.stages import margins
 from gpuprior.stages.folds import Split
 from gpuprior.stages.losses import Loss
 from gpuprior.stages.priors import FittedPrior
@@ -23,6 +23,8 @@ from gpuprior.stages.rows import Rows, concatenate
 
 T = TypeVar("T")
 R = TypeVar("R")
+Side = Callable[[Rows], Rows]  # picks the training rows, or the held-out ones
+Fields = Callable[[Rows], dict[str, Array]]
 
 
 class _UntilAbandoned(xgboost.callback.TrainingCallback):
@@ -41,11 +43,6 @@ class Boosting:
     cuts: Any = None  # a matrix whose bins every fold shares
 
     @property
-    def _scale(self) -> float:
-        """XGBoost makes no split that gains under 1e-6, so a tiny target is scaled up for it."""
-        return 2.0 ** -round(math.log2(self.loss.unit)) if self.loss.unit < 0.01 else 1.0
-
-    @property
     def _layout(self) -> dict[str, Any]:
         types = ["c" if categorical else "q" for categorical in self.categorical]
         return {"feature_types": types, "enable_categorical": True, "max_bin": self.params["max_bin"]}
@@ -61,54 +58,54 @@ class Boosting:
             return [work(item) for item in items]
         return threads.together(work, items)
 
-    def _arrays(self, rows: Rows, prior: FittedPrior) -> dict[str, Any]:
-        margin, label = prior.full_margin(rows), rows.target
-        if self.loss.link == Link.IDENTITY:  # residuals lose nothing to float32
-            margin, label = rows.xp.zeros_like(margin), (label - margin[0]) * self._scale
-        arrays = {"data": rows.matrix.T, "label": label, "weight": rows.weight, "base_margin": margin.T if len(margin) > 1 else margin[0]}
-        return {name: rows.xp.ascontiguousarray(array, np.float32) for name, array in arrays.items()}
-
     def grow(self, parts: Partitions[Rows], split: Split, prior: FittedPrior) -> Forest:
-        sides = [split.training, split.held_out][: 1 + self.early_stopping]
+        # XGBoost makes no split that gains under 1e-6, so a tiny target is scaled up for it.
+        scale = 2.0 ** -round(math.log2(self.loss.unit)) if self.loss.unit < 0.01 else 1.0
+        handover = margins.choose(prior, self.loss, self.params, self.device, scale)
+
+        def fields(rows: Rows) -> dict[str, Array]:
+            arrays = {"data": rows.matrix.T, "weight": rows.weight, **handover.fields(prior.full_margin(rows), rows.target)}
+            return {name: rows.xp.ascontiguousarray(array, np.float32) for name, array in arrays.items()}
+
         patience = min(100, max(10, round(1.5 / float(self.params["learning_rate"]))))
         stopping = [xgboost.callback.EarlyStopping(rounds=patience)] if self.early_stopping else []
-        train = self._on_cluster if parts.cluster else self._here
-        booster = train(parts, sides, prior, {"num_boost_round": self.rounds, "verbose_eval": False}, stopping)
+        options = {"num_boost_round": self.rounds, "verbose_eval": False, "callbacks": [*stopping, _UntilAbandoned()], **handover.hooks()}
+        params = handover.params() | self.params | {"device": self.device}
+        sides: list[Side] = [split.training, split.held_out][: 1 + self.early_stopping]
+        booster = (self._on_cluster if parts.cluster else self._here)(parts, sides, fields, params, options)
         if not json.loads(booster.save_config())["learner"]["generic_param"]["device"].startswith(self.device):
             raise InputError("XGBoost could not use the GPU. Install its CUDA build in place of xgboost-cpu, or use the CPU.")
         forest = read_forest(learner_of(booster))
-        return forest if self._scale == 1 else forest.with_leaf_values(forest.leaf_values / self._scale)
+        return forest if scale == 1 else forest.with_leaf_values(forest.leaf_values / scale)
 
-    def _here(self, parts: Partitions[Rows], sides: list[Any], prior: FittedPrior, options: dict[str, Any], callbacks: list[Any]) -> Any:
+    def _here(self, parts: Partitions[Rows], sides: list[Side], fields: Fields, params: dict[str, Any], options: dict[str, Any]) -> Any:
         matrices: list[Any] = []
         for side in sides:
-            arrays = self._arrays(concatenate([side(rows) for rows in parts.items]), prior)
+            arrays = fields(concatenate([side(rows) for rows in parts.items]))
             if (arrays["weight"] == 1).all():
                 del arrays["weight"]
             cuts = matrices[0] if matrices else self.cuts
             matrices.append(xgboost.QuantileDMatrix(arrays.pop("data"), ref=cuts, nthread=threads.count(), **arrays, **self._layout))
-        params = self.params | {"device": self.device, "nthread": threads.count()}
         evals = [(matrix, "held_out") for matrix in matrices[1:]]
-        return xgboost.train(params, matrices[0], evals=evals, callbacks=[*callbacks, _UntilAbandoned()], **options)
+        return xgboost.train(params | {"nthread": threads.count()}, matrices[0], evals=evals, **options)
 
-    def _on_cluster(self, parts: Partitions[Rows], sides: list[Any], prior: FittedPrior, options: dict[str, Any], callbacks: list[Any]) -> Any:
+    def _on_cluster(self, parts: Partitions[Rows], sides: list[Side], fields: Fields, params: dict[str, Any], options: dict[str, Any]) -> Any:
         from xgboost import dask as on_dask
 
         cluster = parts.cluster
         collective = xgboost.collective.Config(timeout=math.ceil(cluster.timeout), tracker_host_ip=cluster.tracker_host)
 
-        def arrays_of(side: Any) -> Any:
-            own = parts.map(lambda rows: self._arrays(side(rows), prior))
+        def collections(side: Side) -> Any:
+            own = parts.map(lambda rows: fields(side(rows)))
             # An empty partition can hang XGBoost on a GPU.
-            return own.only(list(own.results(lambda arrays: len(arrays["label"])))).as_arrays()
+            return own.only(list(own.results(lambda arrays: len(arrays["label"])))).as_arrays()  # type: ignore[attr-defined]
 
-        def train(arrays: list[dict[str, Any]]) -> Any:
+        def train() -> Any:
             matrices: list[Any] = []
             for own in arrays:
                 matrices.append(on_dask.DaskQuantileDMatrix(cluster.client, **own, ref=matrices[0] if matrices else None, **self._layout))
             evals = [(matrix, "held_out") for matrix in matrices[1:]]
-            params = self.params | {"device": self.device}
-            return on_dask.train(cluster.client, params, matrices[0], evals=evals, callbacks=callbacks, coll_cfg=collective, **options)["booster"]
+            return on_dask.train(cluster.client, params, matrices[0], evals=evals, coll_cfg=collective, **options)["booster"]
 
-        arrays = [arrays_of(side) for side in sides]
-        return cluster.watched(lambda: train(arrays), parts.homes, must_end=True)
+        arrays = [collections(side) for side in sides]
+        return cluster.watched(train, parts.homes, must_end=True)

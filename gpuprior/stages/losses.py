@@ -1,5 +1,6 @@
 """Each task's link and loss. Margins are outputs by rows; two classes have one output."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -51,6 +52,10 @@ class Loss:
         power = {"tweedie_variance_power": self.power} if self.task == "tweedie" else {}
         return {"objective": OBJECTIVES.get(self.task, "binary:logistic"), **power}
 
+    def base_score(self, margin: Sequence[float]) -> list[float]:
+        """A margin as XGBoost's `base_score`, which is on the response's scale but for softmax."""
+        return list(margin) if self.link == Link.SOFTMAX else self.mean(np.array(margin)).tolist()
+
     def margin(self, mean: Array) -> Array:
         """The link: the margin of a probability or an expected value."""
         xp = namespace(mean)
@@ -66,7 +71,7 @@ class Loss:
             odds = xp.exp(margin - margin.max(axis=0))
             return odds / sum(odds)  # class by class: NumPy's order would depend on the row count
         if self.link == Link.LOGIT:
-            return 1 / (1 + xp.exp(xp.minimum(-margin, 700)))
+            return 1 / (1 + xp.exp(xp.minimum(-margin, 700 if margin.itemsize > 4 else 80)))
         return xp.exp(margin) if self.link == Link.LOG else margin
 
     def response(self, margin: Array) -> Array:
@@ -99,7 +104,7 @@ class Loss:
             gradient = margin - target
             value = gradient**2 / 2
         else:
-            margin = margin.clip(-200, 200)  # a line search may overshoot
+            margin = margin.clip(-80, 80)  # a line search may overshoot
             up, down = xp.exp((2 - power) * margin), target * xp.exp((1 - power) * margin)
             value = (margin if power == 2 else up / (2 - power)) - (target * margin if power == 1 else down / (1 - power))
             gradient = up - down

@@ -60,6 +60,7 @@ def parameters(settings: Settings, loss: Loss, features: Sequence[str]) -> dict[
         if value not in _ONLY.get(key, [value]):
             raise InputError(f'xgb_params has {key} = "{value}", but only "{_ONLY[key][0]}" is supported.')
     given.pop("tree_method", None)
+    settings = settings.changed({key: given.pop(key) for key in ("learning_rate", "max_depth") if key in given}, "xgb_params")
     if monotone := given.get("monotone_constraints"):
         if isinstance(monotone, Mapping):
             monotone = [{_place(name, features): sign for name, sign in monotone.items()}.get(at, 0) for at in range(len(features))]
@@ -67,10 +68,10 @@ def parameters(settings: Settings, loss: Loss, features: Sequence[str]) -> dict[
     if isinstance(groups := given.get("interaction_constraints"), list | tuple):
         given["interaction_constraints"] = json.dumps([[_place(name, features) for name in group] for group in groups])
     ours = {"max_depth": settings.max_depth, "learning_rate": settings.learning_rate, "seed": settings.random_state}
-    # The margin replaces `base_score`; setting it only spares XGBoost the estimate.
-    params = _DEFAULTS | ours | loss.objective | {"base_score": 0.5} | given
+    given.pop("tweedie_variance_power", None)  # the loss holds it
+    params = _DEFAULTS | ours | given
     if given:
-        _try_out(params, list(given), len(features))
+        _try_out(params | loss.objective | {"base_score": 0.5}, list(given), len(features))
     return params
 
 

@@ -72,11 +72,10 @@ def native(
     weights = np.zeros(len(curvature))
     for strength in strengths:
         penalty = trees / (strength * loss.unit) ** 2
-        step = (penalty + PRECONDITION * curvature) ** -0.5
+        step = (penalty + curvature) ** -0.5
         weights = minimise(lambda tried, penalty=penalty: objective(tried, penalty), weights, step, tolerance)  # type: ignore[misc]
         yield weights
 
-PRECONDITION = 10
 
 def check(solver: str, loss: Loss, device: Device) -> None:
     if solver != "native" and loss.link != Link.LOGIT:
