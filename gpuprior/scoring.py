@@ -65,8 +65,11 @@ def within_memory(work: Callable[[Table], R], table: Table) -> list[R]:
     return within_memory(work, table[0:half]) + within_memory(work, table[half : len(table)])
 
 
-def in_memory(model: Model, table: Table, device: Device, work: Callable[[Rows], Results], *, costs: bool = False) -> Results:
-    """Apply `work` to the encoded rows, in batches. The results are on the table's own side."""
+def in_memory(model: Model, table: Table, device: Device, work: Callable[[Rows], Results], *, costs: bool = False, whole: bool = False) -> Results:
+    """Apply `work` to the encoded rows, in batches. The results are on the table's own side.
+
+    `whole` takes all the rows at once, for results that are too large to copy together.
+    """
     table = aligned(model, table, cost_columns(model) if costs else ())
 
     def batch(own: Table) -> tuple[Results, np.ndarray]:
@@ -74,7 +77,7 @@ def in_memory(model: Model, table: Table, device: Device, work: Callable[[Rows],
             rows, unseen = model.encode(own, device, costs=costs)
             return {name: move(array, table.device) for name, array in work(rows).items()}, unseen
 
-    if table.device == "cuda" or len(table) <= LEAST_THREADED:
+    if whole or table.device == "cuda" or len(table) <= LEAST_THREADED:
         found = within_memory(batch, table)
     else:
         most = batch_rows(len(model.needs)) * (GPU_BATCHES if device == "cuda" else 1)

@@ -20,7 +20,7 @@ BAD_FILES = {
     "missing column": ("x.csv", ROWS.drop(columns="last_year").to_csv(index=False), 'missing the column "last_year"'),
     "stray text": ("x.csv", TEXT + LAST_LINE.format(age="old"), 'row 301: column "age" is "old", which is not a number'),
     "currency": ("x.csv", ROWS.assign(age="$" + ROWS.age.astype(str)).to_csv(index=False), 'row 1: column "age" is "$'),
-    "short row": ("x.csv", TEXT + "1,2\n" + LAST_LINE.format(age=30), "line 302: a ragged row, with 2 fields"),
+    "short row": ("x.csv", TEXT + "1,2\n" + LAST_LINE.format(age=30), "line 302: a ragged row, with fewer fields"),
     "long row": ("x.csv", TEXT + LAST_LINE.format(age="3,0"), "line 302: a ragged row"),
     "long first row": ("x.csv", TEXT.replace("\n", "\n" + LAST_LINE.format(age="3,0"), 1), "line 2: a ragged row"),
     "open quote": ("x.csv", TEXT.replace("good\n", '"good\n', 1), "quote"),

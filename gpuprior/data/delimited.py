@@ -3,7 +3,6 @@
 import codecs
 import csv
 import glob
-import re
 import shutil
 import tempfile
 import zipfile
@@ -25,8 +24,9 @@ from gpuprior.data.spelling import Dialect
 from gpuprior.errors import InputError
 
 BUFFER = 4 << 20  # bytes; DuckDB holds several for each thread
+MOST_REJECTS = 1 << 20
 HEAD = 1 << 20  # characters in which to find the header
-_STRICTLY = {"header": False, "auto_detect": False, "quotechar": '"', "escapechar": '"', "comment": "", "compression": "none"}
+_STRICTLY = {"header": False, "auto_detect": False, "quotechar": '"', "escapechar": '"', "comment": "", "compression": "none", "store_rejects": True, "rejects_limit": MOST_REJECTS}
 _SNIFF = """SELECT Delimiter FROM sniff_csv(?, header = false, all_varchar = true, quote = '"',
     escape = '"', comment = '', null_padding = true, strict_mode = false, parallel = false, sample_size = 200)"""
 
@@ -36,6 +36,7 @@ class Header:
     names: tuple[str, ...]
     delimiter: str
     lines: int  # to skip: any title, and the header itself
+    newline: str | None  # as for `open`: None evens out line endings, which DuckDB needs alike
 
 
 @contextmanager
@@ -51,18 +52,23 @@ def _connection(file: Location) -> Iterator[Any]:
 
 
 def _explain(file: Location, message: str) -> str:
-    line = re.search(r"Line: (\d+)", message)
-    where = f"{file}, line {int(line[1]):,}" if line else str(file)
-    if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
-        found = counts[2] if int(counts[2]) < int(counts[1]) else "more"
-        return f"{where}: a ragged row, with {found} fields where the header has {counts[1]}. Mend it, or see whether the file was truncated."
-    if "unterminated quote" in message:
-        return f"{where}: a quote is never closed. Mend it, or see whether the file was truncated."
-    if "Invalid unicode" in message:
-        return _not_text(where, "utf-8")
     if "state machine" in message:
-        return f"{where}: line endings or quotes change partway through. Save it again as CSV."
-    return f"{where} cannot be read as CSV: {message.splitlines()[0]}"
+        return f"{file}: its line endings change partway through. Save it again as CSV."
+    return f"{file} cannot be read as CSV: {message.splitlines()[0]}"
+
+
+def _refuse_rejects(connection: Any, file: Location, header: Header) -> None:
+    """DuckDB has set aside the lines that it could not read. Only blank ones may be passed over."""
+    rejects = connection.sql("SELECT line, error_type, csv_line FROM reject_errors ORDER BY line").fetchall()
+    for line, kind, text in rejects:
+        if text.strip() or len(rejects) >= MOST_REJECTS:
+            where, ending = f"{file}, line {line:,}", "Mend it, or see whether the file was truncated"
+            if "ENCODING" in kind or "UNICODE" in kind:
+                raise InputError(_not_text(where, "utf-8"))
+            if "COLUMNS" in kind:
+                count = "fewer" if "MISSING" in kind else "more"
+                raise InputError(f"{where}: a ragged row, with {count} fields than the header's {len(header.names)}. {ending}: {text.strip()[:80]}")
+            raise InputError(f"{where}: a quote is never closed, or the line is too long. {ending}: {text.strip()[:80]}")
 
 
 def _not_text(where: object, encoding: str) -> str:
@@ -70,11 +76,11 @@ def _not_text(where: object, encoding: str) -> str:
 
 
 @contextmanager
-def _text(file: Location, encoding: str | None) -> Iterator[Any]:
+def _text(file: Location, encoding: str | None, newline: str | None = "") -> Iterator[Any]:
     encoding = encoding or "utf-8"
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        opened = fsspec.core.OpenFile(file.fs, file.path, "rt", "infer", codec, newline="")
+        opened = fsspec.core.OpenFile(file.fs, file.path, "rt", "infer", codec, newline=newline)
         with file.reporting("read"), opened as text:
             yield text
     except LookupError:
@@ -98,9 +104,11 @@ def read_header(file: Location, dialect: Dialect) -> Header:
             sample.writelines(StringIO(head, newline=None).readlines()[: -1 if len(head) == HEAD else None])
             sample.flush()
             (delimiter,) = connection.execute(_SNIFF, [glob.escape(sample.name)]).fetchone()
-    reader = csv.reader(StringIO(head, newline=""), delimiter=delimiter, skipinitialspace=delimiter != " ")
+    lines = StringIO(head, newline="").readlines()
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
     try:
         rows = [(row, reader.line_num) for row in islice(reader, 100) if any(map(str.strip, row))]
+        ends = [*(end for _, end in rows), *(reader.line_num for _ in (reader if "\r" in head else ()))]
     except csv.Error as error:
         raise InputError(f"{file} cannot be read as CSV, perhaps for a quote that is never closed: {error}") from None
     if not rows:
@@ -108,18 +116,19 @@ def read_header(file: Location, dialect: Dialect) -> Header:
     # A title fills no more than the first half of a row.
     reach = [max(at + 1 for at, cell in enumerate(row) if cell.strip()) for row, _ in rows]
     first = next(at for at, filled in enumerate(reach) if filled > median(reach) / 2)
-    cells, lines = rows[first]
-    return Header(tuple(cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells)), delimiter, lines)
+    cells, skipped = rows[first]
+    mixed = len({lines[end - 1].endswith("\r\n") for end in ends if lines[end - 1].endswith("\n")}) > 1
+    return Header(tuple(cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells)), delimiter, skipped, None if mixed else "")
 
 
 @contextmanager
-def _plain_path(file: Location, encoding: str | None) -> Iterator[str]:
+def _plain_path(file: Location, encoding: str | None, newline: str | None) -> Iterator[str]:
     """A local, uncompressed UTF-8 file with this content, which is what DuckDB reads reliably."""
-    if file.local and not encoding and not infer_compression(file.path):
+    if file.local and not encoding and newline == "" and not infer_compression(file.path):
         yield file.path
         return
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="") as copy:
-        with _text(file, encoding) as text:
+        with _text(file, encoding, newline) as text:
             shutil.copyfileobj(text, copy, HEAD)
         copy.flush()
         yield copy.name
@@ -132,7 +141,7 @@ def read_batches(
     # Columns go by number, so that nothing of the user's ever becomes SQL.
     columns = {f"c{at}": "VARCHAR" for at in range(len(header.names))}
     filled = f"coalesce({', '.join(columns)}) IS NOT NULL" if len(columns) > 1 else "true"
-    with _plain_path(file, dialect.encoding) as path, _connection(file) as connection:
+    with _plain_path(file, dialect.encoding, header.newline) as path, _connection(file) as connection:
         text = connection.read_csv(glob.escape(path), sep=header.delimiter, skiprows=header.lines, columns=columns, buffer_size=BUFFER, **_STRICTLY)
         start = 0
         for batch in text.project(", ".join([*(f"c{at}" for at in wanted), filled])).to_arrow_reader(rows):
@@ -141,3 +150,4 @@ def read_batches(
             if keep.false_count:
                 batch, positions = batch.filter(keep), np.array(positions)[keep.to_numpy(zero_copy_only=False)]
             yield batch.select(range(len(wanted))), positions
+        _refuse_rejects(connection, file, header)

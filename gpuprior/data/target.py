@@ -101,7 +101,7 @@ def order_classes(name: str, labels: list[Any], positive: object | None) -> Targ
     target = Target(name, tuple(labels))
     if len(labels) != 2:
         if positive is not None:
-            raise InputError(f"positive is for two classes, but the target has {len(labels)}.")
+            raise InputError(f"positive is for two classes, but the target has {len(labels)}: {quoted(labels)}.")
         return target
     keys = tuple(spelling.whole(str(label)).casefold() for label in labels)
     flip = keys[::-1] in _PLAINLY_POSITIVE if positive is None else target.index(positive, "positive") == 0

@@ -142,19 +142,18 @@ class _Boosted(BaseEstimator):
         return self.model_
 
     def _score(
-        self, X: Any, work: Callable[[Rows], scoring.Results], finish: Callable[[Any, scoring.Results], Any], model: Model | None = None
+        self, X: Any, work: Callable[[Rows], scoring.Results], finish: Callable[[Any, scoring.Results], Any], model: Model | None = None, **options: bool
     ) -> Any:
-        """Only a call that passes its own `model` reads the cost columns."""
         own, device, n_jobs = model or self._model, self.device, self.n_jobs
 
         def score(block: Any) -> Any:
             with threads.limit(n_jobs):
-                return finish(block, scoring.in_memory(own, as_table(block), devices.choose(device), work, costs=model is not None))
+                return finish(block, scoring.in_memory(own, as_table(block), devices.choose(device), work, **options))
 
         return lazy_or_now(X, score)
 
-    def _by_rows(self, X: Any, work: Callable[[Rows], devices.Array], *, flat: bool = False) -> Any:
-        return self._score(X, lambda rows: {"": work(rows)}, lambda _, found: found[""][0] if flat else found[""].T)
+    def _by_rows(self, X: Any, work: Callable[[Rows], devices.Array], *, flat: bool = False, whole: bool = False) -> Any:
+        return self._score(X, lambda rows: {"": work(rows)}, lambda _, found: found[""][0] if flat else found[""].T, whole=whole)
 
     def predict_margin(self, X: Any) -> Any:
         """Prior plus trees on the link scale, without variants. Two classes: the positive one's."""
@@ -175,12 +174,12 @@ class _Boosted(BaseEstimator):
     def apply(self, X: Any) -> Any:
         """XGBoost's node number of each row's leaf, rows by trees."""
         model = self._model
-        return self._by_rows(X, lambda rows: walk.leaf_numbers(model.forest, model.features(rows.matrix)))
+        return self._by_rows(X, lambda rows: walk.leaf_numbers(model.forest, model.features(rows.matrix)), whole=True)
 
     def decide(self, X: Any, costs: Costs | None = None) -> Any:
         """Probabilities, the prediction and, with costs, the action of least expected cost."""
         model = self._model.with_costs(as_costs(costs))
-        return self._score(X, lambda rows: scoring.decide(model, rows), lambda block, found: frame_like(block, found, scoring.labels(model)), model)
+        return self._score(X, lambda rows: scoring.decide(model, rows), lambda block, found: frame_like(block, found, scoring.labels(model)), model, costs=True)
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None, costs: Costs | None = None) -> Evaluation:
         """The metrics as a dict, which also has `figures()` and `report(path)`."""

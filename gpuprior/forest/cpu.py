@@ -14,11 +14,13 @@ from gpuprior.forest import circuit as sliced
 from gpuprior.forest.circuit import BLOCK, Circuit, Scratch
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.nodes import Forest, starts_of
-from gpuprior.forest.simd import LANES, PERMUTED, inline, kernel, load, load_widened, lookup, store
+from gpuprior.forest.simd import LANES, PERMUTED, inline, kernel, load, load_widened, lookup, store, transpose
 from gpuprior.runtime import threads
 
 _GATES_PER_STEP = 2.5  # the circuit does about this many splits in the time of one row's step
 _LEAST_ROWS = 4 * BLOCK  # fewer do not repay waking a thread
+_LEAST_ENTRIES = 1 << 19  # likewise, of rows × trees
+_PAIRS = 1 << 15  # cells in a histogram of two trees' leaves
 
 
 class Paths(NamedTuple):
@@ -33,6 +35,7 @@ class Paths(NamedTuple):
 
 class Layout(NamedTuple):
     columns: np.ndarray  # the features that some split tests
+    places: np.ndarray  # per feature: its start in a block, or else the block's spare column
     values: np.ndarray
     output: np.ndarray
     paths: Paths
@@ -62,7 +65,9 @@ def _layout(forest: Forest) -> Layout:
     fewest = math.ceil(gates / (_GATES_PER_STEP * (1 + np.log2(leaves + 1).sum())))
     if leaves.max(initial=0) > sliced.MOST_LEAVES:
         fewest = BLOCK + 1
-    layout = Layout(columns, _padded(forest.leaf_values), forest.output, paths, circuit, fewest)
+    places = np.full(len(forest.categorical), len(columns) * BLOCK)
+    places[columns] = np.arange(len(columns)) * BLOCK
+    layout = Layout(columns, places, _padded(forest.leaf_values), forest.output, paths, circuit, fewest)
     return forest.layouts.setdefault("cpu", layout)
 
 
@@ -87,15 +92,19 @@ def _flat(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
 
 
 @kernel
-def _load_block(source: Any, columns: np.ndarray, row: int, rows: int, block: np.ndarray) -> None:
+def _load_block(source: Any, layout: Layout, row: int, rows: int, block: np.ndarray) -> None:
     memory, feature_stride, row_stride = source
-    # Row-major input is read a few rows at a time, so that each cache line is fetched once.
-    tile = BLOCK if row_stride == 1 else LANES
-    for top in range(0, rows, tile):
-        for column in range(len(columns)):
-            start = columns[column] * feature_stride + (row + top) * row_stride
-            for r in range(min(tile, rows - top)):
-                block[np.uint64(column * BLOCK + top + r)] = memory[np.uint64(start + r * row_stride)]
+    features, done = len(layout.places), 0
+    if feature_stride == 1 and features >= LANES:  # row-major, so turned a square at a time
+        done = rows // LANES * LANES
+        for top in range(0, done, LANES):
+            for corner in range(0, features, LANES):
+                left = min(corner, features - LANES)
+                transpose(memory, (row + top) * features + left, features, block, top, layout.places[left:])
+    for column in range(len(layout.columns)):
+        start = layout.columns[column] * feature_stride + row * row_stride
+        for r in range(done, rows):
+            block[np.uint64(column * BLOCK + r)] = memory[np.uint64(start + r * row_stride)]
 
 
 @inline
@@ -158,11 +167,11 @@ def _respond(
     layout: Layout, source: Any, start: int, stop: int, prior: np.ndarray, link: int, moves: Moves,
     work: Scratch, blocks: np.ndarray, spare: np.ndarray, out: np.ndarray,
 ) -> None:
-    size = len(layout.columns) * BLOCK
+    size = (len(layout.columns) + 1) * BLOCK
     own, moved, sums = blocks[:size], blocks[size : 2 * size], blocks[2 * size :]
     for row in range(start, stop, BLOCK):
         rows = min(BLOCK, stop - row)
-        _load_block(source, layout.columns, row, rows, own)
+        _load_block(source, layout, row, rows, own)
         for variant in range(len(moves.steps)):
             if variant:
                 _move(moves, variant, layout.columns, own, moved)
@@ -185,7 +194,7 @@ def respond(forest: Forest, matrix: np.ndarray, prior: np.ndarray, link: Link, m
     out = np.zeros((2 if link == Link.LOGIT else forest.outputs, rows))
 
     def run(span: slice) -> None:
-        blocks = sliced.aligned((2 * len(layout.columns) + forest.outputs) * BLOCK, np.float32)
+        blocks = sliced.aligned((2 * (len(layout.columns) + 1) + forest.outputs) * BLOCK, np.float32)
         work, spare = _scratch(layout, span.stop - span.start), np.empty(forest.outputs)
         _respond(layout, source, span.start, span.stop, prior, int(link), moves, work, blocks, spare, out)
 
@@ -202,7 +211,7 @@ def _label(
 ) -> None:
     for row in range(start, stop, BLOCK):
         rows = min(BLOCK, stop - row)
-        _load_block(source, layout.columns, row, rows, block)
+        _load_block(source, layout, row, rows, block)
         if rows >= layout.fewest_sliced:
             sliced.answer(layout.circuit, block, work)
             sliced.label_trees(layout.circuit, labels, work, out, row)
@@ -217,7 +226,7 @@ def label(forest: Forest, matrix: np.ndarray, labels: np.ndarray) -> np.ndarray:
     out = np.empty((forest.trees, rows), labels.dtype)
 
     def run(span: slice) -> None:
-        block = sliced.aligned(len(layout.columns) * BLOCK, np.float32)
+        block = sliced.aligned((len(layout.columns) + 1) * BLOCK, np.float32)
         _label(layout, source, span.start, span.stop, labels, _scratch(layout, span.stop - span.start), block, out)
 
     threads.each(run, threads.spans(rows, least=_LEAST_ROWS, step=BLOCK))
@@ -253,29 +262,46 @@ def gather(ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, weights: n
 @kernel
 def _scatter(
     ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, residuals: np.ndarray, start: int,
-    stop: int, copies: np.ndarray, out: np.ndarray,
+    stop: int, cells: np.ndarray, joint: np.ndarray, out: np.ndarray,
 ) -> None:
-    rows = ranks.shape[1]
-    for tree in range(start, stop):
-        rank, residual = ranks[tree], residuals[output[tree]]
-        leaves = starts[tree + 1] - starts[tree]
-        copies[:leaves] = 0
-        # Neighbouring rows often share a leaf. With a sum each they need not wait for each other.
-        for eighth in range(rows // 8):
-            for lane in range(8):
-                r = np.uint64(8 * eighth + lane)
-                copies[rank[r], lane] += residual[r]
-        for r in range(rows // 8 * 8, rows):
-            copies[rank[r], 0] += residual[r]
-        for leaf in range(leaves):
-            for lane in range(8):
-                out[starts[tree] + leaf] += copies[leaf, lane]
+    """Stores set the pace, so two small trees share one histogram, of their pairs of leaves."""
+    for k in range(len(residuals)):
+        residual, waiting = residuals[k], -1
+        for tree in range(start, stop):
+            if output[tree] != k:
+                continue
+            leaves = starts[tree + 1] - starts[tree]
+            if waiting < 0:
+                waiting = tree
+            elif leaves * (starts[waiting + 1] - starts[waiting]) > min(len(joint), len(residual)):
+                _histogram(ranks[tree], residual, out[starts[tree] :])
+            else:
+                theirs, ours = ranks[waiting], ranks[tree]
+                for r in range(len(residual)):
+                    cells[r] = theirs[r] * np.uint16(leaves) + ours[r]
+                _histogram(cells, residual, joint)
+                for other in range(starts[waiting + 1] - starts[waiting]):
+                    pairs, own = joint[other * leaves : (other + 1) * leaves], out[starts[tree] :]
+                    out[starts[waiting] + other] += pairs.sum()
+                    for leaf in range(leaves):
+                        own[leaf] += pairs[leaf]
+                        pairs[leaf] = 0
+                waiting = -1
+        if waiting >= 0:
+            _histogram(ranks[waiting], residual, out[starts[waiting] :])
+
+
+@inline
+def _histogram(cells: np.ndarray, residual: np.ndarray, sums: np.ndarray) -> None:
+    for r in range(len(residual)):
+        sums[cells[r]] += residual[r]
 
 
 def scatter(ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, residuals: np.ndarray) -> np.ndarray:
-    out, most = np.zeros(starts[-1]), np.diff(starts).max(initial=0)
-    threads.each(
-        lambda span: _scatter(ranks, starts, output, residuals, span.start, span.stop, np.empty((most, 8)), out),
-        threads.spans(len(ranks), least=1 + (1 << 19) // (1 + ranks.shape[1])),
-    )
+    out, rows = np.zeros(starts[-1], np.int64), ranks.shape[1]
+
+    def run(span: slice) -> None:
+        _scatter(ranks, starts, output, residuals, span.start, span.stop, np.empty(rows, np.uint16), np.zeros(_PAIRS, np.int64), out)
+
+    threads.each(run, threads.spans(len(ranks), least=1 + _LEAST_ENTRIES // (1 + rows)))
     return out

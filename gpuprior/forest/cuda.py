@@ -13,8 +13,6 @@ from gpuprior.runtime.device import Array
 SHARED_BYTES = 48 * 1024  # what a block may have without opting in, which `cupyx.jit` cannot do
 THREADS = 512
 MOST_ROWS = 384
-# One lane's share of a block's rows must sum within int32.
-_FIXED_POINT = 2**30 // (SCATTER_ROWS // WARP)
 
 
 class Layout(NamedTuple):
@@ -139,15 +137,11 @@ def gather(ranks: Array, starts: np.ndarray, output: np.ndarray, weights: np.nda
 
 
 def scatter(ranks: Array, starts: np.ndarray, output: np.ndarray, residuals: Array) -> np.ndarray:
-    largest = float(cp.abs(residuals).max()) if ranks.size else 0.0
-    if not largest:
-        return np.zeros(starts[-1])
-    scale = _FIXED_POINT / largest
     out = cp.zeros(int(starts[-1]), np.uint64)
     needed = 4 * WARP * int(np.diff(starts).max())
     shared = needed <= SHARED_BYTES
     scatter_kernel(shared)[len(ranks) * -(-ranks.shape[1] // SCATTER_ROWS), THREADS](
-        *_leaf_arguments(ranks, starts, output), cp.rint(residuals * scale).astype(np.int32).ravel(), out,
+        *_leaf_arguments(ranks, starts, output), residuals.ravel(), out,
         shared_mem=needed if shared else 0,
     )
-    return out.get().view(np.int64) / scale
+    return out.get().view(np.int64)

@@ -22,7 +22,7 @@ from gpuprior.forest.moves import Link
 NAN = np.float32("nan")
 WARP = 32
 UNROLLED = 8  # levels; deeper trees go on until all four walks have reached a leaf
-SCATTER_ROWS = 8192  # a block's share of one tree
+SCATTER_ROWS = 8192  # a block's share of one tree; a lane's 256 of them sum within int32
 
 
 class Shape(NamedTuple):

@@ -99,6 +99,27 @@ def where_at_least(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return then(a, b, then, otherwise), build
 
 
+@intrinsic
+def transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, shift: Any, places: Any) -> Any:
+    """Turn a square of float32: `target[places[j] + shift + i] = source[start + i * stride + j]`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector, index = ir.VectorType(ir.FloatType(), LANES), ir.IntType(64)
+        corner = _address(context, builder, signature, args, ir.FloatType())
+        lines = [builder.gep(corner, [builder.mul(args[2], index(i))]) for i in range(LANES)]
+        lines = [builder.load(builder.bitcast(line, vector.as_pointer()), align=1) for line in lines]
+        half, order = LANES // 2, ir.VectorType(ir.IntType(32), LANES)
+        zips = [order([first + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for first in (0, half)]
+        for _ in range(half.bit_length()):
+            lines = [builder.shuffle_vector(lines[i], lines[i + half], own) for i in range(half) for own in zips]
+        data, offsets = (context.make_array(signature.args[at])(context, builder, args[at]).data for at in (3, 5))
+        for j, line in enumerate(lines):
+            at = builder.add(builder.load(builder.gep(offsets, [index(j)])), args[4])
+            builder.store(line, builder.bitcast(builder.gep(data, [at]), vector.as_pointer()), align=1)
+
+    return types.void(source, types.int64, types.int64, target, types.int64, places), build
+
+
 def _define(symbol: Callable[..., Any], on_integers: str, on_floats: str = "") -> None:
     @intrinsic
     def apply(_: Any, a: Any, b: Any) -> Any:

@@ -14,6 +14,8 @@ from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.nodes import Forest
 from gpuprior.runtime.device import Array, device_of, namespace
 
+FIXED_POINT = 1 << 22
+
 
 def _kernels(array: Array) -> Any:
     return import_module(f"gpuprior.forest.{device_of(array)}")
@@ -74,5 +76,11 @@ class Leaves:
 
     def scatter(self, residuals: Array) -> np.ndarray:
         """The transpose times `residuals`, outputs by rows: a sum per leaf, on the host."""
-        residuals = namespace(residuals).ascontiguousarray(residuals, np.float64)
-        return _kernels(self.ranks).scatter(self.ranks, self.starts, self.output, residuals)
+        xp = namespace(residuals)
+        largest = float(xp.abs(residuals).max()) if self.ranks.size else 0.0
+        if not largest:
+            return np.zeros(self.starts[-1])
+        # In fixed point a sum is the same in any order, and so under any threads or atomics.
+        scale = FIXED_POINT / largest
+        whole = xp.ascontiguousarray(xp.rint(residuals * scale), np.int32)
+        return _kernels(self.ranks).scatter(self.ranks, self.starts, self.output, whole) / scale

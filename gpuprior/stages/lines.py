@@ -1,6 +1,6 @@
 """A few slopes and an intercept on the link scale, fitted over partitions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,26 +8,10 @@ import numpy as np
 
 from gpuprior.runtime.device import Array, namespace, to_host
 from gpuprior.runtime.partitions import Partitions
+from gpuprior.stages.descent import minimise
 from gpuprior.stages.losses import Loss
 
 SLOPE_DOUBT = 0.5  # the standard deviation with which a slope is drawn towards 1
-
-
-def minimise(
-    objective: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, step: np.ndarray, tolerance: float
-) -> np.ndarray:
-    """L-BFGS, in units of `step`. It stops when an iteration adds under `tolerance` to the gain."""
-    from scipy.optimize import minimize
-
-    first: list[float] = []
-
-    def scaled(z: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = objective(start + step * z)
-        first[:] = first or [value]
-        return value - first[0], step * gradient
-
-    options = {"ftol": tolerance, "gtol": 1e-7, "maxiter": 300, "maxcor": 6}
-    return start + step * minimize(scaled, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options).x
 
 
 class Points(NamedTuple):
@@ -65,7 +49,7 @@ def fit_line(parts: Partitions[Points], loss: Loss, signals: int, intercept_doub
     # Centred and scaled by the curvature, the parameters are nearly independent: a few steps do.
     mass, first, second = parts.sum(moments)
     centre = first / (mass + pull[signals:])
-    step = (np.concatenate([(second - centre * first).clip(0).sum(axis=1), mass[0]]) + pull) ** -0.5
+    diagonal = np.concatenate([(second - centre * first).clip(0).sum(axis=1), mass[0]]) + pull
 
     def line_of(centred: np.ndarray) -> Line:
         return Line(centred[:signals], centred[signals:] - (centred[:signals] - 1) @ centre)
@@ -84,4 +68,4 @@ def fit_line(parts: Partitions[Points], loss: Loss, signals: int, intercept_doub
         gradient[:signals] -= centre @ gradient[signals:]
         return value + pull @ away**2 / 2, gradient
 
-    return line_of(minimise(objective, rest, step, tolerance=1e-5))
+    return line_of(minimise(objective, rest, diagonal, tolerance=1e-3))

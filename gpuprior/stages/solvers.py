@@ -8,6 +8,7 @@ import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -20,13 +21,13 @@ from gpuprior.forest.nodes import starts_of
 from gpuprior.forest.walk import Leaves
 from gpuprior.runtime.device import Array, Device, arrays_on, move, namespace, to_host
 from gpuprior.runtime.partitions import Partitions
-from gpuprior.stages.lines import minimise
+from gpuprior.stages.descent import dot, minimise
 from gpuprior.stages.losses import Loss
 
 log = logging.getLogger(__name__)
 
 MOST_ENTRIES = 2**31 - 1  # cuML's sparse indices are int32
-TOLERANCE = 3e-3  # of the gain so far; held-out loss does not notice a closer fit
+TOLERANCE = 1e-2  # of the gain so far; held-out loss does not notice a closer fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,13 +68,13 @@ def native(
 
         value, gradient = parts.sum(share)
         pull = penalty * weights
-        return value + float((pull * weights).sum()) / 2, gradient + pull
+        return value + dot(pull, weights) / 2, gradient + pull
 
     weights = np.zeros(len(curvature))
     for strength in strengths:
         penalty = trees / (strength * loss.unit) ** 2
-        step = (penalty + curvature) ** -0.5
-        weights = minimise(lambda tried, penalty=penalty: objective(tried, penalty), weights, step, tolerance)  # type: ignore[misc]
+        # Trees overlap, so a leaf's own curvature overstates what is left for it to bend.
+        weights = minimise(partial(objective, penalty=penalty), weights, penalty + curvature / 8, tolerance)
         yield weights
 
 

@@ -1,0 +1,1 @@
+"""gpuprior beside its rivals. Run `python -m benchmarks --help`."""

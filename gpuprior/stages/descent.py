@@ -1,0 +1,67 @@
+"""L-BFGS for smooth convex losses.
+
+SciPy's L-BFGS-B spent twice as long on each step as our kernels spend on its gradient, much of
+that in BLAS threads that kept spinning against ours. `einsum` starts none.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+MEMORY = 20
+MOST_STEPS = 300
+MOST_RETREATS = 12
+FLAT = 1e-9  # a loss that promises to fall by less is at its minimum
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.einsum("i,i", a, b))
+
+
+def minimise(objective: Objective, start: np.ndarray, curvature: np.ndarray, tolerance: float) -> np.ndarray:
+    """Stop when two steps running each add less than `tolerance` to the gain so far.
+
+    `curvature` is a guess at the Hessian's diagonal.
+    """
+    at, (value, gradient) = start, objective(start)
+    first, slow = value, 0
+    history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=MEMORY)
+    for _ in range(MOST_STEPS):
+        direction = -_solve(history, curvature, gradient)
+        slope, length = dot(gradient, direction), 1.0
+        if not slope < -FLAT:
+            break
+        for _ in range(MOST_RETREATS):
+            new_value, new_gradient = objective(at + length * direction)
+            if new_value <= value + 1e-4 * length * slope:
+                break
+            parabola = -slope * length / (2 * (new_value - value - slope * length))
+            length *= min(0.5, max(0.01, parabola)) if np.isfinite(new_value) else 0.01
+        else:  # rounding hides any further gain
+            break
+        step, change = length * direction, new_gradient - gradient
+        if (bend := dot(step, change)) > 0:
+            history.append((step, change, bend))
+        slow = slow + 1 if value - new_value < tolerance * (first - new_value) else 0
+        at, value, gradient = at + step, new_value, new_gradient
+        if slow == 2:
+            break
+    return at
+
+
+def _solve(history: deque[tuple[np.ndarray, np.ndarray, float]], curvature: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+    """The inverse Hessian times the gradient, by the two-loop recursion."""
+    found, shares = gradient.copy(), []
+    for step, change, bend in reversed(history):
+        shares.append(dot(step, found) / bend)
+        found -= shares[-1] * change
+    found /= curvature
+    if history:
+        _, change, bend = history[-1]
+        found *= bend / dot(change, change / curvature)
+    for step, change, bend in history:
+        found += (shares.pop() - dot(change, found) / bend) * step
+    return found
