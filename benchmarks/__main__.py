@@ -42,7 +42,11 @@ def machine(setup):
 
 
 def duration(seconds):
-    return next(f"{seconds / unit:.3g} {name}" for unit, name in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if seconds >= unit or name == "µs")
+    return next(
+        f"{seconds / unit:.3g} {name}"
+        for unit, name in ((1, "s"), (1e-3, "ms"), (1e-6, "µs"))
+        if seconds >= unit or name == "µs"
+    )
 
 
 def markdown(rows):
@@ -51,8 +55,20 @@ def markdown(rows):
 
 
 def cells(result):
-    target = "" if result.target is None else f"{result.target:.2g}×" + ", **missed**" * (result.ratio < result.target)
-    return result.case, f"{result.rows:,}", duration(result.ours), result.rival, duration(result.theirs), f"{result.ratio:.3g}×", target
+    target = (
+        ""
+        if result.target is None
+        else f"{result.target:.2g}×" + ", **missed**" * (result.ratio < result.target)
+    )
+    return (
+        result.case,
+        f"{result.rows:,}",
+        duration(result.ours),
+        result.rival,
+        duration(result.theirs),
+        f"{result.ratio:.3g}×",
+        target,
+    )
 
 
 def chart(results, title):
@@ -89,10 +105,21 @@ def main():
         works = list(dict.fromkeys(own.work for own in results))
         results.sort(key=lambda own: works.index(own.work))
         for work, own in groupby(results, lambda own: own.work):
-            sections += [f"### {work}", markdown([("Case", "Rows", "gpuprior", "Rival", "Its time", "Speed-up", "Target"), *map(cells, own)])]
+            sections += [
+                f"### {work}",
+                markdown(
+                    [
+                        ("Case", "Rows", "gpuprior", "Rival", "Its time", "Speed-up", "Target"),
+                        *map(cells, own),
+                    ]
+                ),
+            ]
         if "quality" in given.only:
             table = quality.table(setup).round(4)
-            sections += ["### Quality", markdown([tuple(table.columns.str.capitalize()), *table.itertuples(index=False)])]
+            sections += [
+                "### Quality",
+                markdown([tuple(table.columns.str.capitalize()), *table.itertuples(index=False)]),
+            ]
             print(sections[-1])
     (setup.out / "results.md").write_text("\n\n".join(sections) + "\n")
     if results:

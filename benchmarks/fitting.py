@@ -21,7 +21,13 @@ from gpuprior.runtime.partitions import Partitions
 from gpuprior.stages import solvers
 from gpuprior.stages.losses import Loss
 
-SAME_TREES = {"learning_rate": 0.05, "subsample": 0.8, "colsample_bynode": 0.5, "max_bin": 254, "max_cat_to_onehot": 2**31 - 1}
+SAME_TREES = {
+    "learning_rate": 0.05,
+    "subsample": 0.8,
+    "colsample_bynode": 0.5,
+    "max_bin": 254,
+    "max_cat_to_onehot": 2**31 - 1,
+}
 
 
 def booster(setup, **params):
@@ -31,7 +37,9 @@ def booster(setup, **params):
 def early_stopped(setup, X, y, **params):
     """One XGBoost, stopped on a fifth of the rows."""
     X, held, y, held_y = train_test_split(X, y, test_size=0.2, random_state=0, stratify=y)
-    return booster(setup, n_estimators=10_000, early_stopping_rounds=30, **params).fit(X, y, eval_set=[(held, held_y)], verbose=False)
+    return booster(setup, n_estimators=10_000, early_stopping_rounds=30, **params).fit(
+        X, y, eval_set=[(held, held_y)], verbose=False
+    )
 
 
 def one_hot(leaves, sparse, xp):
@@ -60,15 +68,31 @@ def calibration(setup):
             return next(solvers.native(Partitions([[design]]), loss, [forest.trees], [0.8], tolerance=1e-4))
 
         def objective(weights, matrix, design=design, penalty=penalty):
-            value, residual = loss.with_gradient((matrix @ xp.asarray(weights, np.float32))[None], design.target, design.weight)
-            return value + penalty * weights @ weights / 2, to_host(matrix.T @ residual[0].astype(np.float32)) + penalty * weights
+            value, residual = loss.with_gradient(
+                (matrix @ xp.asarray(weights, np.float32))[None], design.target, design.weight
+            )
+            return value + penalty * weights @ weights / 2, to_host(
+                matrix.T @ residual[0].astype(np.float32)
+            ) + penalty * weights
 
         def theirs(iterations, leaves=leaves, y=y, penalty=penalty, objective=objective):
             matrix = one_hot(leaves, sparse, xp)
             if setup.gpu:
-                return scipy.optimize.minimize(objective, np.zeros(matrix.shape[1]), (matrix,), "L-BFGS-B", True, options={"maxiter": iterations}).x
+                return scipy.optimize.minimize(
+                    objective,
+                    np.zeros(matrix.shape[1]),
+                    (matrix,),
+                    "L-BFGS-B",
+                    True,
+                    options={"maxiter": iterations},
+                ).x
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                return logistic_regression(penalty, fit_intercept=False, max_iter=iterations, tol=0).fit(matrix, y).coef_[0].astype(float)
+                return (
+                    logistic_regression(penalty, fit_intercept=False, max_iter=iterations, tol=0)
+                    .fit(matrix, y)
+                    .coef_[0]
+                    .astype(float)
+                )
 
         matrix = one_hot(leaves, sparse, xp)
         goal, low, high = objective(ours(), matrix)[0], 0, 8
@@ -78,7 +102,14 @@ def calibration(setup):
             middle = (low + high) // 2
             low, high = (middle, high) if objective(theirs(middle), matrix)[0] > goal else (low, middle)
         times, _ = race(setup, ours, partial(theirs, high), least=2)
-        yield Result("Calibration fit, to the same loss", name, len(y), "CuPy CSR and L-BFGS" if setup.gpu else "scikit-learn", *times, 10 if setup.gpu else 5)
+        yield Result(
+            "Calibration fit, to the same loss",
+            name,
+            len(y),
+            "CuPy CSR and L-BFGS" if setup.gpu else "scikit-learn",
+            *times,
+            10 if setup.gpu else 5,
+        )
 
 
 def default_fit(setup):
@@ -90,10 +121,28 @@ def default_fit(setup):
         rounds = round(np.mean(model.inspect()["rounds"]))
         rival = CalibratedClassifierCV(booster(setup, n_estimators=rounds, **SAME_TREES), cv=5)
         times, _ = race(setup, partial(model.fit, X, y), partial(rival.fit, X, y), least=2)
-        yield Result("Whole default fit", name, len(X), "CalibratedClassifierCV", *times, 1.5 if setup.gpu else 1)
+        yield Result(
+            "Whole default fit", name, len(X), "CalibratedClassifierCV", *times, 1.5 if setup.gpu else 1
+        )
 
-        many, single = X.sample(min(setup.rows // 2, 10_000_000), replace=True, random_state=0), early_stopped(setup, X, y, **SAME_TREES)
+        many, single = (
+            X.sample(min(setup.rows // 2, 10_000_000), replace=True, random_state=0),
+            early_stopped(setup, X, y, **SAME_TREES),
+        )
         for folds, target in ((5, 1), (1, 4)):
             model.set_params(folds=folds).fit(X, y)
-            times, _ = race(setup, partial(model.predict_proba, many), partial(single.predict_proba, many), seconds=1, least=2)
-            yield Result("Default model, from pandas", f"{name}, {folds} fold{'s' * (folds > 1)}", len(many), "early-stopped XGBoost", *times, target)
+            times, _ = race(
+                setup,
+                partial(model.predict_proba, many),
+                partial(single.predict_proba, many),
+                seconds=1,
+                least=2,
+            )
+            yield Result(
+                "Default model, from pandas",
+                f"{name}, {folds} fold{'s' * (folds > 1)}",
+                len(many),
+                "early-stopped XGBoost",
+                *times,
+                target,
+            )

@@ -32,7 +32,8 @@ def judged(name, X, y, p):
         cost = np.where(p[:, 1] * if_1 > p[:, 0] * if_0, (y == 0) * if_0, (y == 1) * if_1)
     return {
         "log loss": log_loss(y, p / p.sum(axis=1, keepdims=True), labels=range(p.shape[1])),
-        "calibration error": np.abs(np.bincount((said * 10).astype(int).clip(0, 9), said - happened)).sum() / len(y),
+        "calibration error": np.abs(np.bincount((said * 10).astype(int).clip(0, 9), said - happened)).sum()
+        / len(y),
         "cost a row": cost.mean(),
     }
 
@@ -40,14 +41,19 @@ def judged(name, X, y, p):
 def textbook(fitted, X, y, new):
     """`LogisticRegression(C=1)` on the one-hot leaves of the training rows."""
     model = gpuprior.from_xgboost(fitted, device="cpu")
-    old, new = (one_hot(Leaves.of(model.model_.forest, model.transform(rows).T), scipy.sparse, np) for rows in (X, new))
+    old, new = (
+        one_hot(Leaves.of(model.model_.forest, model.transform(rows).T), scipy.sparse, np)
+        for rows in (X, new)
+    )
     return logistic_regression(1, max_iter=300).fit(old, y).predict_proba(new)
 
 
 def contestants(setup, X, y, new):
     ours = gpuprior.PriorClassifier(device=setup.device, n_jobs=setup.threads).fit(X, y)
     plain, same = early_stopped(setup, X, y, learning_rate=0.1), early_stopped(setup, X, y, **SAME_TREES)
-    folded = CalibratedClassifierCV(booster(setup, n_estimators=round(np.mean(ours.inspect()["rounds"])), **SAME_TREES), cv=5)
+    folded = CalibratedClassifierCV(
+        booster(setup, n_estimators=round(np.mean(ours.inspect()["rounds"])), **SAME_TREES), cv=5
+    )
     return {
         "gpuprior": ours.predict_proba(new),
         "XGBoost, rate 0.1": plain.predict_proba(new),

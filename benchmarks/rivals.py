@@ -34,8 +34,13 @@ def nv_forest(setup, booster, X):
 
     path, cupy = setup.out / "rival.json", arrays_on("cuda")
     booster.save_model(path)
-    models = [nvforest.load_model(str(path), device="gpu", layout=layout, precision="single") for layout in ("depth_first", "breadth_first", "layered")]
-    tried = [partial(model.predict_proba, chunk_size=chunk) for model in models for chunk in (1, 2, 4, 8, 16, 32)]
+    models = [
+        nvforest.load_model(str(path), device="gpu", layout=layout, precision="single")
+        for layout in ("depth_first", "breadth_first", "layered")
+    ]
+    tried = [
+        partial(model.predict_proba, chunk_size=chunk) for model in models for chunk in (1, 2, 4, 8, 16, 32)
+    ]
     times, _ = race(setup, *(partial(call, X[:2_000_000]) for call in tried), seconds=0, least=2)
     best = tried[times.index(min(times))]
     return lambda rows: cupy.asarray(best(rows)).reshape(len(rows), -1)

@@ -26,10 +26,15 @@ _PARTS = [field.name for field in fields(Model) if field.name not in ("forest", 
 def _members(model: Model) -> dict[str, bytes]:
     document = {name: getattr(model, name) for name in _PARTS}
     arrays = {name: getattr(model.forest, name) for name in ARRAYS} | {"raw_values": model.raw_values}
-    members = {DOCUMENT: json.dumps(document, default=lambda part: asdict(part) if is_dataclass(part) else str(part)).encode()}  # type: ignore[arg-type]
+    members = {DOCUMENT: json.dumps(document, default=_plain).encode()}
     for name, array in arrays.items():
         members[f"{name}.bin"] = b"" if array is None else array.astype(_on_disk(name)).tobytes()
     return members
+
+
+def _plain(part: Any) -> Any:
+    """Anything else is a value in `xgb_params`, which XGBoost too takes as text."""
+    return asdict(part) if is_dataclass(type(part)) else str(part)
 
 
 def _on_disk(name: str) -> np.dtype:
@@ -69,7 +74,17 @@ def load(where: Location) -> Model:
         return _assemble(members)
     except InputError as fault:
         reason = str(fault)
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, TypeError, ValueError, RuntimeError, OverflowError):
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        OSError,
+        KeyError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        OverflowError,
+    ):
         reason = "it is truncated or damaged, or is some other kind of file"
     raise InputError(f"{where} cannot be loaded as a gpuprior model: {reason}.")
 
@@ -77,7 +92,10 @@ def load(where: Location) -> Model:
 def _unpack(archive: zipfile.ZipFile) -> dict[str, bytes]:
     if sum(member.file_size for member in archive.infolist()) > MOST_MODEL_BYTES:
         raise InputError(f"it unpacks to more than the limit of {MOST_MODEL_BYTES >> 30} GiB")
-    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in archive.infolist()):
+    if any(
+        member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        for member in archive.infolist()
+    ):
         raise zipfile.BadZipFile
 
     def read(name: str) -> bytes:
@@ -86,7 +104,9 @@ def _unpack(archive: zipfile.ZipFile) -> dict[str, bytes]:
 
     manifest = json.loads(read(MANIFEST))
     if manifest["format"] > FORMAT:
-        raise InputError(f"it has the newer format {manifest['format']}, and this release reads {FORMAT}. Upgrade gpuprior")
+        raise InputError(
+            f"it has the newer format {manifest['format']}, and this release reads {FORMAT}. Upgrade gpuprior"
+        )
     members = {name: read(name) for name in archive.namelist() if name != MANIFEST}
     if manifest["format"] != FORMAT or _digest(members) != manifest["sha256"]:
         raise InputError("it has been altered or damaged since it was saved")
@@ -105,7 +125,10 @@ def _assemble(members: dict[str, bytes]) -> Model:
     document = json.loads(members[DOCUMENT])
     checked = _document_type()(**{f"{name}_": document[name] for name in _PARTS})
     parts = {name: getattr(checked, f"{name}_") for name in _PARTS}
-    arrays = {name: np.frombuffer(members[f"{name}.bin"], _on_disk(name)).astype(dtype) for name, dtype in _STORED.items()}
+    arrays: dict[str, Any] = {
+        name: np.frombuffer(members[f"{name}.bin"], _on_disk(name)).astype(dtype)
+        for name, dtype in _STORED.items()
+    }
     raw_values = arrays.pop("raw_values")
     forest = Forest(**arrays, outputs=parts["loss"].outputs)
     model = Model(**parts, forest=forest, raw_values=raw_values if len(raw_values) else None)
@@ -120,26 +143,50 @@ def _check(model: Model) -> None:
     prior, noise = model.prior, model.variants.noise if model.variants else ()
     cells = model.costs.cells if model.costs else ()
     numbers = [
-        prior.slope, prior.sign, model.loss.dispersion, *prior.base, *prior.intercept,
-        *(own.origin for own in model.schema.features), *(own.spread for own in model.profiles),
-        *(value for row in (*prior.rule_margins, *noise, *cells) for value in row if not isinstance(value, str)),
+        prior.slope,
+        prior.sign,
+        model.loss.dispersion,
+        *prior.base,
+        *prior.intercept,
+        *(own.origin for own in model.schema.features),
+        *(own.spread for own in model.profiles),
+        *(
+            value
+            for row in (*prior.rule_margins, *noise, *cells)
+            for value in row
+            if not isinstance(value, str)
+        ),
         *(value for own in model.densities for value in (*own.means, *own.variances)),
         model.variants.scale if model.variants else 0,
     ]
     holds = {
         "classes": 2 <= classes <= MOST_CLASSES and outputs == (1 if classes == 2 else classes)
-        if model.loss.task == "classification" else (classes, outputs) == (0, 1),
-        "columns": 0 < features + classes * len(model.densities) == len(model.forest.categorical) <= MOST_COLUMNS,
+        if model.loss.task == "classification"
+        else (classes, outputs) == (0, 1),
+        "columns": 0
+        < features + classes * len(model.densities)
+        == len(model.forest.categorical)
+        <= MOST_COLUMNS,
         "profiles": len(model.profiles) == features or not (model.profiles or noise),
-        "densities": all(0 <= own.feature < features and len(own.means) == len(own.variances) == classes for own in model.densities),
+        "densities": all(
+            0 <= own.feature < features and len(own.means) == len(own.variances) == classes
+            for own in model.densities
+        ),
         "variants": len(noise) <= MOST_VARIANTS and all(len(row) == features for row in noise),
-        "prior's sizes": all(len(own) == outputs for own in (prior.base, prior.intercept, *prior.rule_margins))
+        "prior's sizes": all(
+            len(own) == outputs for own in (prior.base, prior.intercept, *prior.rule_margins)
+        )
         and {len(prior.columns), len(prior.margins)} <= {0, outputs},
-        "rules": len(prior.rule_margins) == len(prior.beliefs) and len(model.history.rule_rows) in (0, len(prior.beliefs))
+        "rules": len(prior.rule_margins) == len(prior.beliefs)
+        and len(model.history.rule_rows) in (0, len(prior.beliefs))
         and all(belief.conditions and len(belief.stated) == max(1, classes) for belief in prior.beliefs)
         and all(set(own.bounds) <= set(BOUNDS) for belief in prior.beliefs for own in belief.conditions),
-        "costs": not model.costs or (0 < len(cells) == len(model.costs.actions) and all(len(row) == classes for row in cells)),
-        "labels": all(len(set(map(type, labels))) <= 1 for labels in (model.target.classes, model.costs.actions if model.costs else ())),
+        "costs": not model.costs
+        or (0 < len(cells) == len(model.costs.actions) and all(len(row) == classes for row in cells)),
+        "labels": all(
+            len(set(map(type, labels))) <= 1
+            for labels in (model.target.classes, model.costs.actions if model.costs else ())
+        ),
         "leaf values": model.raw_values is None or len(model.raw_values) == len(model.forest.order.leaves),
         "numbers": np.isfinite(numbers).all(),
     }

@@ -45,17 +45,30 @@ class Scorer:
 
     def read(self, pieces: list[Piece]) -> Iterator[Table]:
         wanted = (*self.model.needs, *scoring.cost_columns(self.model), *self.kept)
-        return read_all(pieces, wanted, self.device, batch_rows(len(wanted)) * (scoring.GPU_BATCHES if self.device == "cuda" else 1))
+        return read_all(
+            pieces,
+            wanted,
+            self.device,
+            batch_rows(len(wanted)) * (scoring.GPU_BATCHES if self.device == "cuda" else 1),
+        )
 
     def _score(self, table: Table) -> tuple[Any, Counts]:
         with own_stream(self.device if table.device == "cpu" else "cpu"):
             rows, unseen = self.model.encode(table, self.device, costs=True)
             results = scoring.decide(self.model, rows)
-            counts, scored = Counts.of(self.model, rows, unseen, results), to_arrow(results, scoring.labels(self.model))
+            counts, scored = (
+                Counts.of(self.model, rows, unseen, results),
+                to_arrow(results, scoring.labels(self.model)),
+            )
         try:
-            kept = [table.arrow(name).cast(field.type) for name, field in zip(self.kept, self.schema, strict=False)]
+            kept = [
+                table.arrow(name).cast(field.type)
+                for name, field in zip(self.kept, self.schema, strict=False)
+            ]
         except pa.ArrowException as error:
-            raise InputError(f"{table.source}: a kept column does not fit the type that it has in the other files: {error}") from None
+            raise InputError(
+                f"{table.source}: a kept column does not fit the type that it has in the other files: {error}"
+            ) from None
         return pa.table([*kept, *scored.columns], schema=self.schema), counts
 
     def scored(self, pieces: list[Piece]) -> Iterator[tuple[Any, Counts]]:
@@ -75,7 +88,9 @@ def _scorer(model: Model, source: Source, keep: Sequence[str], device: Device) -
     spelt = [first.names[at] for at in places]
     results = {name.casefold() for name in scoring.result_names(model)}
     if clashes := [name for name in spelt if name.casefold() in results]:
-        raise InputError(f"The kept column {quoted(clashes)} is named like an output column. Rename it, or do not keep it.")
+        raise InputError(
+            f"The kept column {quoted(clashes)} is named like an output column. Rename it, or do not keep it."
+        )
     if not model.schema.named and len(first.names) > len(model.schema.inputs):
         needs += tuple(spelt)
     kept = tuple(model.schema.align(first.names, True, needs, str(first.file))[at] for at in places)
@@ -86,7 +101,10 @@ def _scorer(model: Model, source: Source, keep: Sequence[str], device: Device) -
     source = source.renamed(rename)
     labels = scoring.labels(model)
     fields = [field.with_name(name) for name, field in zip(spelt, source.schema(kept), strict=True)]
-    fields += [pa.field(name, pa.array(labels[name]).type if name in labels else pa.float64()) for name in scoring.result_names(model)]
+    fields += [
+        pa.field(name, pa.array(labels[name]).type if name in labels else pa.float64())
+        for name in scoring.result_names(model)
+    ]
     return Scorer(model, device, kept, pa.schema(fields)), source
 
 
@@ -101,18 +119,30 @@ def summary_of(out: Location) -> Location:
 def check_output(out: Location, source: Source, *, overwrite: bool) -> None:
     protect(out, [piece.file for piece in source.files])
     if source.where.holds(out):
-        raise InputError(f"{out} is inside the input folder, where the next run would read it as input. Choose another path.")
+        raise InputError(
+            f"{out} is inside the input folder, where the next run would read it as input. "
+            "Choose another path."
+        )
     if not is_file(out):
         Folder(out, {}, 0).check_owned()
     elif out.exists() and out.fs.isdir(out.path):
-        raise InputError(f"{out} is a folder, but output that ends in .parquet or .csv is one file. Choose another path.")
+        raise InputError(
+            f"{out} is a folder, but output that ends in .parquet or .csv is one file. Choose another path."
+        )
     elif out.exists() and not overwrite:
         raise InputError(f"{out} exists already. Pass --overwrite to replace it.")
 
 
 def score(
-    model: Model, source: Source, out: Location, runner: Runner, device: Device, *,
-    keep: Sequence[str] = (), overwrite: bool = False, advance: Advance = lambda rows: None,
+    model: Model,
+    source: Source,
+    out: Location,
+    runner: Runner,
+    device: Device,
+    *,
+    keep: Sequence[str] = (),
+    overwrite: bool = False,
+    advance: Advance = lambda rows: None,
 ) -> dict[str, Any]:
     """Score every row of `source` into `out`, and return the summary that is left beside it."""
     began = time.perf_counter()
@@ -121,7 +151,12 @@ def score(
     job = _job(scorer, source)
 
     def summarise(counts: Counts, reused: int = 0) -> dict[str, Any]:
-        summary = _summary(scorer, source, job, counts) | {"output": out.url, "device": device, "runner": str(runner), "rows_reused": reused}
+        summary = _summary(scorer, source, job, counts) | {
+            "output": out.url,
+            "device": device,
+            "runner": str(runner),
+            "rows_reused": reused,
+        }
         seconds = time.perf_counter() - began
         summary |= {"seconds": seconds, "rows_per_second": (counts.rows - reused) / seconds}
         summary_of(out).write(json.dumps(summary, indent=2).encode())
@@ -136,19 +171,32 @@ def score(
     with folder.claimed(overwrite=overwrite):
         done = folder.finished_parts()
         if len(done) == folder.parts and folder.closed and summary_of(out).exists():
-            log.warning("%s is already finished, from this model and input. Pass --overwrite to score it again.", out)
+            log.warning(
+                "%s is already finished, from this model and input. Pass --overwrite to score it again.", out
+            )
             finished = json.loads(summary_of(out).read())
-            return finished | {"rows_reused": finished["rows"], "rows_per_second": 0.0, "seconds": time.perf_counter() - began}
+            return finished | {
+                "rows_reused": finished["rows"],
+                "rows_per_second": 0.0,
+                "seconds": time.perf_counter() - began,
+            }
         (folder.where / SUCCESS).remove()
         reused = sum(counts["rows"] for counts in done.values())
         advance(reused)
-        _write_parts(folder, scorer, [own for own in enumerate(partitions) if own[0] not in done], runner, advance)
+        _write_parts(
+            folder, scorer, [own for own in enumerate(partitions) if own[0] not in done], runner, advance
+        )
         done = folder.finished_parts()
         if len(done) < folder.parts:
-            raise ResourceError(f"{folder.parts - len(done)} parts are not in {folder.where}. Do the workers share this file system?")
+            raise ResourceError(
+                f"{folder.parts - len(done)} parts are not in {folder.where}. "
+                "Do the workers share this file system?"
+            )
         parts = [Counts.from_json(counts) for counts in done.values()]
         if is_file(out):
-            summary = summarise(_write_file(out, scorer.schema, _read_parts(folder, parts), source, lambda rows: None), reused)
+            summary = summarise(
+                _write_file(out, scorer.schema, _read_parts(folder, parts), source, lambda rows: None), reused
+            )
             folder.discard()
         else:
             summary = summarise(_verified(reduce(add, parts), source), reused)
@@ -174,7 +222,9 @@ def _verified(counts: Counts, source: Source) -> Counts:
     return counts
 
 
-def _write_file(out: Location, schema: Any, batches: Iterable[tuple[Any, Counts | None]], source: Source, advance: Advance) -> Counts:
+def _write_file(
+    out: Location, schema: Any, batches: Iterable[tuple[Any, Counts | None]], source: Source, advance: Advance
+) -> Counts:
     def copy(batches: Iterable[tuple[Any, Counts | None]], write: Callable[[Any], Any]) -> Counts:
         return _verified(_drain(batches, write, advance), source)
 
@@ -192,7 +242,9 @@ def _write_file(out: Location, schema: Any, batches: Iterable[tuple[Any, Counts 
         return replace(copy(threads.stream(as_text, batches), file.write), escaped=sum(escapes))
 
 
-def _drain(batches: Iterable[tuple[Any, Counts | None]], write: Callable[[Any], Any], advance: Advance) -> Counts:
+def _drain(
+    batches: Iterable[tuple[Any, Counts | None]], write: Callable[[Any], Any], advance: Advance
+) -> Counts:
     def written() -> Iterator[Counts]:
         for content, counts in batches:
             write(content)
@@ -203,12 +255,18 @@ def _drain(batches: Iterable[tuple[Any, Counts | None]], write: Callable[[Any], 
     return reduce(add, written())
 
 
-def _write_parts(folder: Folder, scorer: Scorer, missing: list[tuple[int, list[Piece]]], runner: Runner, advance: Advance) -> None:
+def _write_parts(
+    folder: Folder, scorer: Scorer, missing: list[tuple[int, list[Piece]]], runner: Runner, advance: Advance
+) -> None:
     each_batch = (lambda rows: None) if runner.remote else advance
 
     def write(partition: tuple[int, list[Piece]]) -> int:
         number, pieces = partition
-        return folder.write_part(number, scorer.schema, lambda writer: _drain(scorer.scored(pieces), writer.write, each_batch).to_json())
+        return folder.write_part(
+            number,
+            scorer.schema,
+            lambda writer: _drain(scorer.scored(pieces), writer.write, each_batch).to_json(),
+        )
 
     for rows in runner.spread(missing).results(write):
         if runner.remote:
@@ -229,7 +287,9 @@ def _summary(scorer: Scorer, source: Source, job: dict[str, str], counts: Counts
         "model": {"sha256": archive.identity(model), "variants": len(model.moves.steps) - 1},
         "input": {"path": source.where.url, "files": len(source.files), "fingerprint": job["input"]},
         "rows": counts.rows,
-        "decisions" if model.costs else "predictions": dict(zip(map(str, choices), counts.decisions.tolist(), strict=True)),
+        "decisions" if model.costs else "predictions": dict(
+            zip(map(str, choices), counts.decisions.tolist(), strict=True)
+        ),
         "rows_without_prior": counts.without_prior,
         "cells_escaped": counts.escaped,
         "columns": profile.describe_shifts(counts.shifts, counts.rows, model.schema.names, model.profiles),

@@ -39,7 +39,14 @@ def _tally(model: Model, rows: Rows) -> Tally:
     return metrics.tally(rows, stages, loss, prior, model.costs)
 
 
-def evaluate(model: Model, parts: Partitions[T], read: Callable[[T], Iterable[Table]], roles: Roles, device: Device, source: str) -> Evaluation:
+def evaluate(
+    model: Model,
+    parts: Partitions[T],
+    read: Callable[[T], Iterable[Table]],
+    roles: Roles,
+    device: Device,
+    source: str,
+) -> Evaluation:
     """`read` gives a partition's tables, under the model's names. Its rows are the population."""
 
     def batch(table: Table) -> Tally:
@@ -49,7 +56,9 @@ def evaluate(model: Model, parts: Partitions[T], read: Callable[[T], Iterable[Ta
 
     def partition(own: T) -> Tally:
         size = batch_rows(len(model.needs))
-        batches = (table[span] for table in read(own) for span in threads.spans(len(table), least=size, most=size))
+        batches = (
+            table[span] for table in read(own) for span in threads.spans(len(table), least=size, most=size)
+        )
         found = threads.stream(lambda table: reduce(add, scoring.within_memory(batch, table)), batches)
         return reduce(add, found)
 
@@ -58,13 +67,17 @@ def evaluate(model: Model, parts: Partitions[T], read: Callable[[T], Iterable[Ta
     return _finish(model, sums, source)
 
 
-def out_of_fold(model: Model, parts: Partitions[Rows], held_out: Callable[[Rows], Iterable[tuple[Model, Rows]]]) -> Evaluation:
+def out_of_fold(
+    model: Model, parts: Partitions[Rows], held_out: Callable[[Rows], Iterable[tuple[Model, Rows]]]
+) -> Evaluation:
     """Judge each training row by the one fold's trees that never saw it."""
 
     def as_population(rows: Rows) -> Rows:
         return replace(rows, shift=0.0, weight=rows.weight * rows.xp.exp(rows.shift * (rows.target == 0)))
 
-    sums = parts.sum(lambda rows: reduce(add, (_tally(own, as_population(held)) for own, held in held_out(rows))))
+    sums = parts.sum(
+        lambda rows: reduce(add, (_tally(own, as_population(held)) for own, held in held_out(rows)))
+    )
     return _finish(model, sums + Tally(rows=sums["weighed"]), "the training data, each held out in its fold")
 
 
@@ -73,5 +86,9 @@ def _finish(model: Model, sums: Tally, source: str) -> Evaluation:
         raise InputError(f"{source} has no rows to evaluate.")
     actions = list(map(str, model.costs.actions)) if model.costs else []
     found = metrics.finish(sums, model.loss, list(map(str, model.target.classes)), actions)
-    columns = profile.describe_shifts(sums["shifts"], sums["weighed"], model.schema.names, model.profiles) if "shifts" in sums else {}
+    columns = (
+        profile.describe_shifts(sums["shifts"], sums["weighed"], model.schema.names, model.profiles)
+        if "shifts" in sums
+        else {}
+    )
     return Evaluation(found, sums, model.describe(), columns, source)

@@ -39,7 +39,9 @@ def from_booster(booster: Any, prior: Prior | None = None, classes: Sequence[Any
     """A model that scores as the booster does. A prior takes the place of its `base_score`."""
     if isinstance(booster, xgboost.XGBModel):
         if booster.missing is not None and not np.isnan(booster.missing):
-            raise InputError(f"This model takes {booster.missing} as missing. Pass its get_booster(), and NaN in the data.")
+            raise InputError(
+                f"This model takes {booster.missing} as missing. Pass its get_booster(), and NaN in the data."
+            )
         booster = booster.get_booster()
     if not isinstance(booster, xgboost.Booster):
         raise InputError(f"Expected an XGBoost Booster or estimator, not {type(booster).__name__}.")
@@ -48,13 +50,21 @@ def from_booster(booster: Any, prior: Prior | None = None, classes: Sequence[Any
         raise InputError("This booster has several targets. Only one is supported.")
     forest, objective = read_forest(learner), learner["objective"]
     if objective["name"] not in _TASKS:
-        raise InputError(f'The objective "{objective["name"]}" is not supported. These are: {quoted(_TASKS)}.')
+        raise InputError(
+            f'The objective "{objective["name"]}" is not supported. These are: {quoted(_TASKS)}.'
+        )
     if len(forest.categorical) > MOST_COLUMNS or forest.outputs > MOST_CLASSES:
-        raise InputError(f"The booster is past the limit of {MOST_COLUMNS:,} columns or {MOST_CLASSES:,} classes.")
-    base = np.atleast_1d(np.array(json.loads(learner["learner_model_param"]["base_score"]), np.float32)).astype(float)
+        raise InputError(
+            f"The booster is past the limit of {MOST_COLUMNS:,} columns or {MOST_CLASSES:,} classes."
+        )
+    base = np.atleast_1d(
+        np.array(json.loads(learner["learner_model_param"]["base_score"]), np.float32)
+    ).astype(float)
     if forest.outputs == 2:  # a softmax over two classes is a logit of their difference
         signs = np.repeat(2 * forest.output - 1, np.diff(forest.order.leaf_starts))
-        forest = replace(forest.with_leaf_values(signs * forest.leaf_values), output=0 * forest.output, outputs=1)
+        forest = replace(
+            forest.with_leaf_values(signs * forest.leaf_values), output=0 * forest.output, outputs=1
+        )
         base = base[-1:] - base[:1]
     power = float(objective.get("tweedie_regression_param", {}).get("tweedie_variance_power", 1.5))
     loss = Loss(_TASKS[objective["name"]], forest.outputs, power)
@@ -67,10 +77,16 @@ def from_booster(booster: Any, prior: Prior | None = None, classes: Sequence[Any
         labels = tuple(np.array(classes).tolist())
     target, schema = Target(TARGET, labels), _schema(booster, prior)
     fitted = priors.resolve(prior, schema, target, loss)
-    fitted = replace(fitted, base=fitted.base if fitted.exposure else tuple(base.tolist())).with_rules_moved(loss)
+    fitted = replace(fitted, base=fitted.base if fitted.exposure else tuple(base.tolist())).with_rules_moved(
+        loss
+    )
     if fitted.negative_rate < 1:
-        raise InputError("An imported booster cannot take negative_rate. Calibrate it on rows of the whole population.")
-    return Model(schema, target, loss, fitted, forest, history=History(rounds=(forest.trees // forest.outputs,)))
+        raise InputError(
+            "An imported booster cannot take negative_rate. Calibrate it on rows of the whole population."
+        )
+    return Model(
+        schema, target, loss, fitted, forest, history=History(rounds=(forest.trees // forest.outputs,))
+    )
 
 
 def _schema(booster: xgboost.Booster, prior: Prior | None) -> Schema:
@@ -84,7 +100,9 @@ def _schema(booster: xgboost.Booster, prior: Prior | None) -> Schema:
         inputs = positional_names(count + len(placed))
         names = [name for name in inputs if name not in placed]
         if len(names) != count:
-            raise InputError(f"The prior's positions {quoted(placed)} are not among the first {len(inputs)} columns.")
+            raise InputError(
+                f"The prior's positions {quoted(placed)} are not among the first {len(inputs)} columns."
+            )
     stored = booster.get_categories(export_to_arrow=True)
     levels = [own for _, own in stored.to_arrow()] if not stored.empty() else [None] * count
     features = [
@@ -97,7 +115,10 @@ def _schema(booster: xgboost.Booster, prior: Prior | None) -> Schema:
 def _spelt(levels: Any) -> list[str]:
     spelt = [label or "" for label in spelling.spelt(levels).to_pylist()]
     if len(set(spelt)) < len(spelt):
-        raise InputError(f"The booster has categories that differ only in the spaces round them: {quoted(levels.to_pylist())}.")
+        raise InputError(
+            "The booster has categories that differ only in the spaces round them: "
+            f"{quoted(levels.to_pylist())}."
+        )
     return spelt
 
 

@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
@@ -77,16 +78,33 @@ class Job(Section):
     def roles(self) -> Roles:
         data, prior = self.data, None
         if self.prior:
-            prior = Prior(**dict(self.prior) | {"rules": [Rule(**dict(rule)) for rule in self.prior.rules]})
+            prior = replace(
+                Prior(**dict(self.prior)), rules=[Rule(**dict(rule)) for rule in self.prior.rules]
+            )
         costs = None if self.costs is None else Costs(self.costs)
-        return Roles(data.target, data.positive, data.weight, data.group, data.features, data.drop, data.categorical, prior, costs, self.densities)
+        return Roles(
+            data.target,
+            data.positive,
+            data.weight,
+            data.group,
+            data.features,
+            data.drop,
+            data.categorical,
+            prior,
+            costs,
+            self.densities,
+        )
 
     def dialect(self, flags: Dialect) -> Dialect:
         """The command line's options, and the job's where those are silent."""
         return Dialect(**{key: value or getattr(self.data, key) for key, value in vars(flags).items()})
 
 
-_PATHS = {"data": ("train", "test", "score", "validation"), "model": ("path", "booster"), "output": ("scores", "report")}
+_PATHS = {
+    "data": ("train", "test", "score", "validation"),
+    "model": ("path", "booster"),
+    "output": ("scores", "report"),
+}
 
 
 def _read_toml(where: Location) -> dict[str, Any]:
@@ -101,7 +119,9 @@ def _read_toml(where: Location) -> dict[str, Any]:
 def read_costs(where: Location) -> Costs:
     document = _read_toml(where)
     if "costs" in document:  # a whole job file will do
-        document = {key: value for key, value in document.items() if key == "costs" or key not in Job.model_fields}
+        document = {
+            key: value for key, value in document.items() if key == "costs" or key not in Job.model_fields
+        }
     return Costs(CostsFile.checked(document, str(where)).costs)
 
 

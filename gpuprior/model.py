@@ -67,7 +67,14 @@ class Model:
     def feature_names(self) -> tuple[str, ...]:
         """The names of the matrix's rows: the features, then their densities."""
         names = self.schema.names
-        return (*names, *(f"{names[own.feature]}_density_{label}" for own in self.densities for label in self.target.classes))
+        return (
+            *names,
+            *(
+                f"{names[own.feature]}_density_{label}"
+                for own in self.densities
+                for label in self.target.classes
+            ),
+        )
 
     @cached_property
     def moves(self) -> Moves:
@@ -85,9 +92,16 @@ class Model:
         if count is None or count == (len(self.variants.noise) if self.variants else 0):
             return self
         if not self.profiles:
-            raise InputError("Variants need each column's spread, which an imported model learns from calibrate().")
-        scale, seed = self.variants.scale if self.variants else nearby.DEFAULT_SCALE, self.history.settings.get("random_state", 0)
-        return replace(self, variants=Variants.draw(count, scale, len(self.profiles), seed) if count else None)
+            raise InputError(
+                "Variants need each column's spread, which an imported model learns from calibrate()."
+            )
+        scale, seed = (
+            self.variants.scale if self.variants else nearby.DEFAULT_SCALE,
+            self.history.settings.get("random_state", 0),
+        )
+        return replace(
+            self, variants=Variants.draw(count, scale, len(self.profiles), seed) if count else None
+        )
 
     def encode(self, table: Table, device: Device, *, costs: bool = False) -> tuple[Rows, np.ndarray]:
         """An aligned table's rows on the device, and each feature's count of unseen labels."""
@@ -113,14 +127,20 @@ class Model:
         def once(matrix: Array) -> Array:  # densities follow the moved values
             return walk.respond(self.forest, self.features(matrix), prior, link)
 
-        return nearby.average(once, rows.matrix, self.moves) if variants and self.variants else once(rows.matrix)
+        return (
+            nearby.average(once, rows.matrix, self.moves) if variants and self.variants else once(rows.matrix)
+        )
 
     def describe(self) -> dict[str, Any]:
         """What the model needs and what it learnt, as plain data."""
         classes, prior, history = self.target.classes, self.prior, self.history
 
         def by_class(values: Any) -> Any:
-            return dict(list(zip(map(str, classes), values, strict=True))[self.target.shown]) if classes else values[0]
+            return (
+                dict(list(zip(map(str, classes), values, strict=True))[self.target.shown])
+                if classes
+                else values[0]
+            )
 
         def response(margin: tuple[float, ...]) -> list[float]:
             return self.loss.response(np.array(margin)[:, None])[:, 0].tolist()
@@ -129,7 +149,11 @@ class Model:
             {
                 "when": str(belief),
                 "belief": by_class(belief.values(np.array(response(prior.base))).tolist()),
-                "stated": [str(label) for label, value in zip(classes, belief.stated, strict=False) if value is not None],
+                "stated": [
+                    str(label)
+                    for label, value in zip(classes, belief.stated, strict=False)
+                    if value is not None
+                ],
                 "strength": belief.strength if belief.strength < np.inf else "inf",
                 "training_rows": history.rule_rows[at] if history.rule_rows else None,
                 "blend": by_class(response(prior.rule_margins[at])),
@@ -142,8 +166,14 @@ class Model:
             "target": self.target.column,
             "classes": list(classes[self.target.shown]),
             "positive": classes[1] if len(classes) == 2 else None,
-            "columns": [*self.needs, *(name for name in (costs.needs if costs else ()) if name not in self.needs)],
-            "features": [{"name": own.name, "kind": own.kind, "levels": list(own.levels), "origin": own.origin} for own in self.schema.features],
+            "columns": [
+                *self.needs,
+                *(name for name in (costs.needs if costs else ()) if name not in self.needs),
+            ],
+            "features": [
+                {"name": own.name, "kind": own.kind, "levels": list(own.levels), "origin": own.origin}
+                for own in self.schema.features
+            ],
             "densities": {self.schema.names[own.feature]: own.family for own in self.densities},
             "prior": {
                 "base_rate": by_class(response(prior.base)),
@@ -159,10 +189,23 @@ class Model:
             "leaves": len(self.forest.order.leaves),
             "training_rows": history.rows,
             "rounds": list(history.rounds),
-            "calibration": None if history.calibration_strength is None else {"strength": history.calibration_strength, "slope": history.calibration_slope},
-            "variants": {"count": len(self.variants.noise), "scale": self.variants.scale} if self.variants else {"count": 0, "scale": None},
-            "costs": {str(action): by_class(row) for action, row in zip(costs.actions, costs.cells, strict=True)} if costs else None,
+            "calibration": None
+            if history.calibration_strength is None
+            else {"strength": history.calibration_strength, "slope": history.calibration_slope},
+            "variants": {"count": len(self.variants.noise), "scale": self.variants.scale}
+            if self.variants
+            else {"count": 0, "scale": None},
+            "costs": {
+                str(action): by_class(row) for action, row in zip(costs.actions, costs.cells, strict=True)
+            }
+            if costs
+            else None,
             "held_out_loss": history.held_out,
-            "importance": dict(sorted(zip(self.feature_names, self.forest.importance().tolist(), strict=True), key=lambda pair: -pair[1])),
+            "importance": dict(
+                sorted(
+                    zip(self.feature_names, self.forest.importance().tolist(), strict=True),
+                    key=lambda pair: -pair[1],
+                )
+            ),
             "tuning": list(history.tuning),
         }

@@ -55,16 +55,31 @@ class Roles:
 
     @property
     def reserved(self) -> list[str]:
-        own = [*(self.prior.value_columns() if self.prior else []), *(self.costs.columns() if self.costs else [])]
+        own = [
+            *(self.prior.value_columns() if self.prior else []),
+            *(self.costs.columns() if self.costs else []),
+        ]
         return list(dict.fromkeys([*self.labelling, *own]))
 
     @property
     def tested(self) -> list[str]:
-        return [str(name) for rule in (self.prior.rules if self.prior else ()) if isinstance(rule.when, Mapping) for name in rule.when]
+        return [
+            str(name)
+            for rule in (self.prior.rules if self.prior else ())
+            if isinstance(rule.when, Mapping)
+            for name in rule.when
+        ]
 
     @property
     def mentioned(self) -> list[str]:
-        return [*self.reserved, *(self.features or ()), *self.drop, *self.categorical, *self.densities, *self.tested]
+        return [
+            *self.reserved,
+            *(self.features or ()),
+            *self.drop,
+            *self.categorical,
+            *self.densities,
+            *self.tested,
+        ]
 
     def candidates(self, names: Sequence[str], source: str) -> list[str]:
         """The columns that may become features."""
@@ -80,7 +95,9 @@ class Roles:
         return list(dict.fromkeys(self.features))
 
 
-def sketch(tables: Tables, names: Sequence[str], roles: Roles, task: Task, power: float, source: str, named: bool) -> Model:
+def sketch(
+    tables: Tables, names: Sequence[str], roles: Roles, task: Task, power: float, source: str, named: bool
+) -> Model:
     """A model that can encode rows, but has learnt nothing from their targets."""
     candidates, apart = roles.candidates(names, source), (roles.target, WEIGHT, GROUP)
     if not tables.sum(lambda own: sum(map(len, own))):
@@ -89,9 +106,15 @@ def sketch(tables: Tables, names: Sequence[str], roles: Roles, task: Task, power
         log.info("Left out of the features, as weight, group, prior or cost: %s.", quoted(reserved))
     if task != "classification" and roles.positive is not None:
         raise InputError(f'positive is for classification, but the task is "{task}".')
-    target = learn_classes(tables, roles.target, roles.positive) if task == "classification" else Target(roles.target)
+    target = (
+        learn_classes(tables, roles.target, roles.positive)
+        if task == "classification"
+        else Target(roles.target)
+    )
     insisted = candidates if roles.features is not None or not named else [*roles.densities, *roles.tested]
-    features = learn_features(tables, candidates, categorical=roles.categorical, insisted=insisted, source=source)
+    features = learn_features(
+        tables, candidates, categorical=roles.categorical, insisted=insisted, source=source
+    )
     if not features:
         raise InputError(f"{source} has no column left to learn from.")
     classes = len(target.classes)
@@ -116,13 +139,18 @@ def labelled(model: Model, table: Table, roles: Roles, device: Device) -> tuple[
     key = move(group_keys(table, roles.group), device) if roles.group else None
     rows = replace(rows, target=move(target, device), weight=weight, key=key)
     exposed = rows.offset[0] > -np.inf if model.prior.exposure else xp.ones(len(table), bool)
-    return rows.where(exposed & (weight > 0)), unseen, int((~exposed & (rows.target > 0) & (weight > 0)).sum())
+    return (
+        rows.where(exposed & (weight > 0)),
+        unseen,
+        int((~exposed & (rows.target > 0) & (weight > 0)).sum()),
+    )
 
 
 def refuse_unexposed(count: int, model: Model) -> None:
     if count:
         raise InputError(
-            f'{count:,} row{"s have" if count > 1 else " has"} events but zero exposure in column "{model.prior.exposure}", '
+            f"{count:,} row{'s have' if count > 1 else ' has'} events but zero exposure in column "
+            f'"{model.prior.exposure}", '
             "which no rate can explain. Remove such rows, or give them an exposure."
         )
 
@@ -131,7 +159,9 @@ def group_keys(table: Table, name: str) -> Array:
     text, places = table.labels(name)
     if (bad := spread(text.is_null().to_numpy(zero_copy_only=False), places, True)).any():
         table.refuse(bad, name, "group", "but every row needs a group.")
-    hashes = b"".join(blake2b(spelling.whole(label or "").encode(), digest_size=8).digest() for label in text.to_pylist())
+    hashes = b"".join(
+        blake2b(spelling.whole(label or "").encode(), digest_size=8).digest() for label in text.to_pylist()
+    )
     return spread(np.frombuffer(hashes, "<u8"), places, 0)
 
 
@@ -140,10 +170,12 @@ def encode(model: Model, tables: Tables, roles: Roles, device: Device) -> tuple[
 
     def encoded(own: list[Table]) -> tuple[Rows, np.ndarray, int]:
         rows, unseen, unexposed = zip(*(labelled(model, table, roles, device) for table in own), strict=True)
-        return concatenate(rows), sum(unseen), sum(unexposed)
+        return concatenate(rows), np.sum(unseen, axis=0), sum(unexposed)
 
     parts = tables.map(encoded)
-    sizes, weight, unseen, unexposed = parts.sum(lambda own: ([len(own[0])], float(own[0].weight.sum()), own[1], own[2]))
+    sizes, weight, unseen, unexposed = parts.sum(
+        lambda own: ([len(own[0])], float(own[0].weight.sum()), own[1], own[2])
+    )
     refuse_unexposed(unexposed, model)
     if not sum(sizes):
         raise InputError("There are no rows to learn from, or their weights or exposures are all zero.")
@@ -163,7 +195,9 @@ def profiles(parts: Partitions[Rows], unseen: np.ndarray, fixed: Sequence[bool])
     share = profile.sample_share(sum(sizes), len(unseen))
 
     def summarise(rows: Rows, first: int) -> tuple[Any, ...]:
-        return profile.summarise(rows.matrix, rows.xp.flatnonzero(folds.uniform(first + rows.xp.arange(len(rows)), 0) < share))
+        return profile.summarise(
+            rows.matrix, rows.xp.flatnonzero(folds.uniform(first + rows.xp.arange(len(rows)), 0) < share)
+        )
 
     summary = parts.map(summarise, (np.cumsum(sizes) - sizes).tolist()).sum(lambda own: own)
     return profile.profiles(summary, unseen, sum(sizes), fixed)
@@ -171,7 +205,10 @@ def profiles(parts: Partitions[Rows], unseen: np.ndarray, fixed: Sequence[bool])
 
 def with_profiles(model: Model, parts: Partitions[Rows], unseen: np.ndarray) -> Model:
     values = (*model.prior.columns, *model.prior.margins, model.prior.exposure)
-    fixed = [bool(label) or own.name in values for own, label in zip(model.schema.features, model.forest.categorical, strict=False)]
+    fixed = [
+        bool(label) or own.name in values
+        for own, label in zip(model.schema.features, model.forest.categorical, strict=False)
+    ]
     return replace(model, profiles=profiles(parts, unseen, fixed))
 
 
@@ -196,14 +233,24 @@ def with_densities(model: Model, parts: Partitions[Rows], families: Mapping[str,
     classes, fitted = len(model.target.classes), []
     if not classes:
         raise InputError("Densities are by class, so a regression task cannot have them.")
-    numeric = {feature.name: at for at, feature in enumerate(model.schema.features) if feature.kind != "category"}
+    numeric = {
+        feature.name: at for at, feature in enumerate(model.schema.features) if feature.kind != "category"
+    }
     for name, family in families.items():
         if name not in numeric:
-            raise InputError(f'A density needs a numeric feature, which "{name}" is not. {nearest(name, numeric)}')
-        fitted.append(densities.fit(parts, numeric[name], name, family, classes, model.schema.features[numeric[name]].origin))
+            raise InputError(
+                f'A density needs a numeric feature, which "{name}" is not. {nearest(name, numeric)}'
+            )
+        fitted.append(
+            densities.fit(
+                parts, numeric[name], name, family, classes, model.schema.features[numeric[name]].origin
+            )
+        )
     categorical = [*model.forest.categorical, *[False] * (classes * len(fitted))]
     if len(categorical) > MOST_COLUMNS:
-        raise InputError(f"With their densities there are {len(categorical):,} features. The limit is {MOST_COLUMNS:,}.")
+        raise InputError(
+            f"With their densities there are {len(categorical):,} features. The limit is {MOST_COLUMNS:,}."
+        )
     return replace(model, densities=tuple(fitted), forest=Forest.empty(categorical, model.loss.outputs))
 
 
@@ -216,10 +263,17 @@ def in_folds(parts: Partitions[Rows], model: Model, roles: Roles, count: int, se
 def with_validation(parts: Partitions[Rows], validation: Partitions[Rows], model: Model) -> Partitions[Rows]:
     """The training rows, and after them the user's own held-out rows as fold 0."""
     if (rate := model.prior.negative_rate) < 1:
-        training, held_out = (own.sum(lambda rows: to_host(rows.xp.bincount(rows.target.astype(np.int64), rows.weight, 2))) + 0.5 for own in (parts, validation))
+        training, held_out = (
+            own.sum(lambda rows: to_host(rows.xp.bincount(rows.target.astype(np.int64), rows.weight, 2)))
+            + 0.5
+            for own in (parts, validation)
+        )
         # Either is common, and the wrong one would move every calibrated margin by log(rate).
         sampled = held_out[1] / held_out[0] > math.sqrt(rate) * training[1] / training[0]
-        log.warning("Going by their share of positives, the validation rows kept %s.", "negative_rate of the negatives" if sampled else "all the negatives")
+        log.warning(
+            "Going by their share of positives, the validation rows kept %s.",
+            "negative_rate of the negatives" if sampled else "all the negatives",
+        )
         validation = shifted(validation, model) if sampled else validation
 
     def numbered(own: Partitions[Rows], fold: int) -> Partitions[Rows]:

@@ -32,11 +32,15 @@ class Inputs:
     score: Source | None
 
 
-def open_inputs(job: Job, job_file: Location, dialect: Dialect, *, whole: bool, overwrite: bool = False) -> Inputs:
+def open_inputs(
+    job: Job, job_file: Location, dialect: Dialect, *, whole: bool, overwrite: bool = False
+) -> Inputs:
     """`whole` is for a run that goes on to test and score."""
     data, output = job.data, job.output
     paths = (data.validation, *((data.test, data.score) if whole else (None, None)))
-    inputs = Inputs(Source.open(data.train, dialect), *(Source.open(path, dialect) if path else None for path in paths))
+    inputs = Inputs(
+        Source.open(data.train, dialect), *(Source.open(path, dialect) if path else None for path in paths)
+    )
     taken = [job_file, *(piece.file for source in vars(inputs).values() if source for piece in source.files)]
     taken += [Location.of(path) for path in (data.test, data.score, job.model.booster) if path]
     for path in (job.model.path, output.report, output.scores):
@@ -45,11 +49,25 @@ def open_inputs(job: Job, job_file: Location, dialect: Dialect, *, whole: bool, 
             taken.append(Location.of(path))
     if output.report:
         check_report_path(Location.of(output.report))
+    if inputs.test:
+        require(
+            match_names(inputs.test.names, (data.target,)),
+            [data.target],
+            str(inputs.test.where),
+            ", which is the target",
+        )
     if inputs.score:
         if not output.scores:
             raise InputError(f"{job_file}: data.score needs output.scores, the place to write to.")
-        require(match_names(inputs.score.names, tuple(output.keep)), output.keep, str(inputs.score.where), ", which is to be kept")
-        batch.check_output(Location.of(output.scores), inputs.score, overwrite=overwrite or replaces_own_scores(job))
+        require(
+            match_names(inputs.score.names, tuple(output.keep)),
+            output.keep,
+            str(inputs.score.where),
+            ", which is to be kept",
+        )
+        batch.check_output(
+            Location.of(output.scores), inputs.score, overwrite=overwrite or replaces_own_scores(job)
+        )
     return inputs
 
 
@@ -98,14 +116,26 @@ def train(job: Job, inputs: Inputs, runner: Runner, device: Device, *, tune: boo
             model, tables = _imported(settings.booster, roles, source, runner)
         else:
             names = match_names(source.names, tuple(roles.mentioned))
-            columns = tuple(dict.fromkeys([*roles.candidates(names, str(source.where)), *roles.reserved, *roles.tested]))
+            columns = tuple(
+                dict.fromkeys([*roles.candidates(names, str(source.where)), *roles.reserved, *roles.tested])
+            )
             tables = _resident(source, columns, runner)
-            model = preparation.sketch(tables, names, roles, settings.task, parameters.tweedie_power(settings), str(source.where), named=True)
+            model = preparation.sketch(
+                tables,
+                names,
+                roles,
+                settings.task,
+                parameters.tweedie_power(settings),
+                str(source.where),
+                named=True,
+            )
         data = training.prepare(model, tables, roles, device)
         del tables
         if inputs.validation:
             ungrouped = replace(roles, group=None)
-            data = training.with_validation(data, _resident(*_for_model(model, inputs.validation, ungrouped), runner), ungrouped)
+            data = training.with_validation(
+                data, _resident(*_for_model(model, inputs.validation, ungrouped), runner), ungrouped
+            )
         if tune and job.tune:
             return tuning.tune(data, settings, job.tune)
         return (training.recalibrate if settings.booster else training.train)(data, settings)
@@ -116,22 +146,36 @@ def train(job: Job, inputs: Inputs, runner: Runner, device: Device, *, tune: boo
     return trained
 
 
-def evaluate(model: Model, source: Source, runner: Runner, device: Device, target: str | None = None, weight: str | None = None) -> Evaluation:
+def evaluate(
+    model: Model,
+    source: Source,
+    runner: Runner,
+    device: Device,
+    target: str | None = None,
+    weight: str | None = None,
+) -> Evaluation:
     target = target or model.target.column
     if target == TARGET:
         raise InputError("This model was trained on a target without a name. Name the column with --target.")
     if not weight and model.weight:
         weight = model.weight if model.weight in match_names(source.names, (model.weight,)) else None
         if not weight:
-            log.warning('%s lacks the weight column "%s", so every row counts the same.', source.where, model.weight)
+            log.warning(
+                '%s lacks the weight column "%s", so every row counts the same.', source.where, model.weight
+            )
     roles = Roles(target, weight=weight)
     source, columns = _for_model(model, source, roles)
     parts = runner.spread(source.partitions(wanted=4 * runner.workers if runner.remote else 1))
-    return evaluating.evaluate(model, parts, lambda pieces: read_all(pieces, columns, device), roles, device, str(source.where))
+    return evaluating.evaluate(
+        model, parts, lambda pieces: read_all(pieces, columns, device), roles, device, str(source.where)
+    )
 
 
 def out_of_fold(trained: Trained) -> Evaluation:
     members = trained.members
     if not members:
-        raise InputError("A report needs rows that the trees have not seen. Give data.test, or turn early stopping or calibration on.")
+        raise InputError(
+            "A report needs rows that the trees have not seen. Give data.test, "
+            "or turn early stopping or calibration on."
+        )
     return evaluating.out_of_fold(trained.model, trained.rows, lambda rows: training.held_out(members, rows))

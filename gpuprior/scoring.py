@@ -65,7 +65,15 @@ def within_memory(work: Callable[[Table], R], table: Table) -> list[R]:
     return within_memory(work, table[0:half]) + within_memory(work, table[half : len(table)])
 
 
-def in_memory(model: Model, table: Table, device: Device, work: Callable[[Rows], Results], *, costs: bool = False, whole: bool = False) -> Results:
+def in_memory(
+    model: Model,
+    table: Table,
+    device: Device,
+    work: Callable[[Rows], Results],
+    *,
+    costs: bool = False,
+    whole: bool = False,
+) -> Results:
     """Apply `work` to the encoded rows, in batches. The results are on the table's own side.
 
     `whole` takes all the rows at once, for results that are too large to copy together.
@@ -82,14 +90,21 @@ def in_memory(model: Model, table: Table, device: Device, work: Callable[[Rows],
     else:
         most = batch_rows(len(model.needs)) * (GPU_BATCHES if device == "cuda" else 1)
         spans = threads.spans(len(table), least=LEAST_THREADED // 2, most=most, step=512)
-        found = [result for own in threads.each(lambda span: within_memory(batch, table[span]), spans) for result in own]
+        found = [
+            result
+            for own in threads.each(lambda span: within_memory(batch, table[span]), spans)
+            for result in own
+        ]
     results, unseen = zip(*found, strict=True)
-    if (counts := sum(unseen)).any():
+    if (counts := sum(unseen[1:], unseen[0])).any():
         names = [name for name, count in zip(model.schema.names, counts, strict=True) if count]
         log.warning("%s unseen categories count as missing, in %s.", f"{counts.sum():,}", quoted(names))
     if len(results) == 1:
         return results[0]
-    return {name: arrays_on(table.device).concatenate([own[name] for own in results], axis=-1) for name in results[0]}
+    return {
+        name: arrays_on(table.device).concatenate([own[name] for own in results], axis=-1)
+        for name in results[0]
+    }
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +118,9 @@ class Counts:
     escaped: int = 0
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Counts(
+            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     @classmethod
     def of(cls, model: Model, rows: Rows, unseen: np.ndarray, results: Results) -> "Counts":
@@ -119,4 +136,5 @@ class Counts:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Counts":
-        return cls(**saved | {name: np.array(saved[name], np.int64) for name in ("shifts", "decisions")})
+        arrays: dict[str, Any] = {name: np.array(saved[name], np.int64) for name in ("shifts", "decisions")}
+        return cls(**saved | arrays)

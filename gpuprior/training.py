@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpuprior import preparation
+from gpuprior.data.schema import HUGE
 from gpuprior.errors import InputError, ResourceError
 from gpuprior.forest.nodes import Forest, join
 from gpuprior.model import History, Model
@@ -52,7 +53,9 @@ class Member:
         model = self.model
 
         def walked(own: Rows) -> Walked:
-            return Walked.through(model.forest, replace(own, matrix=model.features(own.matrix)), model.prior.full_margin(own))
+            return Walked.through(
+                model.forest, replace(own, matrix=model.features(own.matrix)), model.prior.full_margin(own)
+            )
 
         return Sides(walked(self.split.training(rows)), walked(self.split.held_out(rows)))
 
@@ -69,11 +72,14 @@ def explaining_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, ValueError) as error:  # XGBoost's own error is a ValueError
-        if not isinstance(error, MemoryError) and not re.search("bad_alloc|out of memory|Memory allocation error", str(error)):
+        if not isinstance(error, MemoryError) and not re.search(
+            "bad_alloc|out of memory|Memory allocation error", str(error)
+        ):
             raise
         raise ResourceError(
             "Training ran out of memory. Spread it over more GPUs or workers with --cluster, set folds = 1, "
-            'lower n_estimators or max_depth, or set calibration = "none", which spares a byte for each row and tree.'
+            'lower n_estimators or max_depth, or set calibration = "none", '
+            "which spares a byte for each row and tree."
         ) from None
 
 
@@ -86,13 +92,18 @@ def prepare(model: Model, tables: Tables, roles: Roles, device: Device) -> Prepa
 
 
 def with_validation(data: Prepared, tables: Tables, roles: Roles) -> Prepared:
-    return replace(data, validation=preparation.encode(data.model, tables, roles, data.device)[0])
+    rows, _ = preparation.encode(data.model, tables, roles, data.device)
+    return replace(data, validation=rows.map(lambda own: replace(own, matrix=own.matrix.clip(-HUGE, HUGE))))
 
 
 def train(data: Prepared, settings: Settings) -> Trained:
     solvers.check(settings.solver, data.model.loss, data.device)
     rows, splits = _split(data, settings, hold_out=settings.early_stopping or settings.calibration != "none")
-    log.info("Boosting %s on %s rows.", f"{len(splits)} folds" if len(splits) > 1 else "one forest", f"{data.rows.sum(len):,}")
+    log.info(
+        "Boosting %s on %s rows.",
+        f"{len(splits)} folds" if len(splits) > 1 else "one forest",
+        f"{data.rows.sum(len):,}",
+    )
     members = _grow_all(data, rows, splits, settings)
     history = _history(data, settings, rows, members)
     if settings.calibration == "leaves":
@@ -118,14 +129,23 @@ def recalibrate(data: Prepared, settings: Settings) -> Trained:
 def boosting_for(data: Prepared, settings: Settings) -> Boosting:
     model = data.model
     params = parameters.parameters(settings, model.loss, model.feature_names)
-    return Boosting(model.loss, params, settings.rounds, settings.early_stopping, model.forest.categorical.tolist(), data.device)
+    return Boosting(
+        model.loss,
+        params,
+        settings.rounds,
+        settings.early_stopping,
+        model.forest.categorical.tolist(),
+        data.device,
+    )
 
 
 def with_features(rows: Partitions[Rows], model: Model) -> Partitions[Rows]:
     return rows.map(lambda own: replace(own, matrix=model.features(own.matrix)))
 
 
-def _grow_all(data: Prepared, rows: Partitions[Rows], splits: list[Split], settings: Settings) -> list[Member]:
+def _grow_all(
+    data: Prepared, rows: Partitions[Rows], splits: list[Split], settings: Settings
+) -> list[Member]:
     featured, boosting = with_features(rows, data.model), boosting_for(data, settings)
     if len(splits) > 1:
         boosting = boosting.sharing_cuts(featured)
@@ -142,7 +162,9 @@ def _split(data: Prepared, settings: Settings, *, hold_out: bool) -> tuple[Parti
     if data.validation:
         return preparation.with_validation(data.rows, data.validation, data.model), [Fold(0)]
     if not hold_out:
-        return data.rows.map(lambda rows: replace(rows, fold=rows.xp.zeros(len(rows), np.int16))), [NO_HOLD_OUT]
+        return data.rows.map(lambda rows: replace(rows, fold=rows.xp.zeros(len(rows), np.int16))), [
+            NO_HOLD_OUT
+        ]
     size = data.rows.sum(len)
     count = settings.folds if settings.folds != "auto" else FOLDS if size <= LARGE else 1
     shares = count if count > 1 else FOLDS if size < 10_000 else min(100, max(10, size // LARGE))
@@ -164,32 +186,59 @@ def _history(data: Prepared, settings: Settings, rows: Partitions[Rows], members
     def losses(own: Rows) -> np.ndarray:
         sums = np.zeros(4)
         for model, held in held_out(members, own):
-            responses = [loss.response(prior.full_margin(held)) for prior in (model.prior.base_alone, model.prior)]
-            by_row = [1.0, *(loss.of_rows(response, held.target) for response in (*responses, model.respond(held)))]
+            responses = [
+                loss.response(prior.full_margin(held)) for prior in (model.prior.base_alone, model.prior)
+            ]
+            by_row = [
+                1.0,
+                *(loss.of_rows(response, held.target) for response in (*responses, model.respond(held))),
+            ]
             sums += [float((each * held.weight).sum()) for each in by_row]
         return sums
 
     weight, *sums = rows.sum(losses).tolist()
-    stages = dict(zip(("base rate", "prior", "trees"), (total / weight for total in sums), strict=True)) if weight else {}
-    matched = data.rows.sum(lambda own: np.bincount(to_host(own.rule), minlength=rules + 1))[:rules].tolist() if rules else []
+    stages = (
+        dict(zip(("base rate", "prior", "trees"), (total / weight for total in sums), strict=True))
+        if weight
+        else {}
+    )
+    matched = (
+        data.rows.sum(lambda own: np.bincount(to_host(own.rule), minlength=rules + 1))[:rules].tolist()
+        if rules
+        else []
+    )
     for belief, count in zip(model.prior.beliefs, matched, strict=True):
         if not count:
             log.warning("No training row matches the prior rule: %s. It holds as stated.", belief)
     rounds = tuple(_rounds(member.model.forest) for member in members)
     if settings.early_stopping and settings.rounds in rounds:
-        log.info("Boosting was still improving at its last round, %d. Raise n_estimators for more.", settings.rounds)
-    return History(data.rows.sum(len), rounds, stages, rule_rows=tuple(matched), settings=settings.model_dump(include=set(Settings.model_fields)))
+        log.info(
+            "Boosting was still improving at its last round, %d. Raise n_estimators for more.",
+            settings.rounds,
+        )
+    return History(
+        data.rows.sum(len),
+        rounds,
+        stages,
+        rule_rows=tuple(matched),
+        settings=settings.model_dump(include=set(Settings.model_fields)),
+    )
 
 
 def _rounds(forest: Forest) -> int:
     return max(1, forest.trees // forest.outputs)
 
 
-def _calibrate(rows: Partitions[Rows], members: list[Member], settings: Settings, history: History) -> tuple[list[Member], History]:
+def _calibrate(
+    rows: Partitions[Rows], members: list[Member], settings: Settings, history: History
+) -> tuple[list[Member], History]:
     forests = [member.model.forest for member in members]
     monotone = parameters.is_monotone(settings)
     if monotone:
-        log.info("Leaf weights would break the monotone constraints, so only a slope and an intercept are calibrated.")
+        log.info(
+            "Leaf weights would break the monotone constraints, "
+            "so only a slope and an intercept are calibrated."
+        )
     found = calibration.calibrate(
         rows.map(lambda own: [member.sides(own) for member in members]),
         members[0].model.loss,
@@ -201,11 +250,16 @@ def _calibrate(rows: Partitions[Rows], members: list[Member], settings: Settings
     if monotone:
         found = replace(found, slope=max(found.slope, 0.0))
     calibrated = [
-        Member(member.split, replace(member.model, forest=found.fold_into(forest, weights), raw_values=forest.leaf_values))
+        Member(
+            member.split,
+            replace(member.model, forest=found.fold_into(forest, weights), raw_values=forest.leaf_values),
+        )
         for member, forest, weights in zip(members, forests, found.weights, strict=True)
     ]
     stages = history.held_out | {"calibrated": found.loss}
-    return calibrated, replace(history, held_out=stages, calibration_strength=found.strength, calibration_slope=found.slope)
+    return calibrated, replace(
+        history, held_out=stages, calibration_strength=found.strength, calibration_slope=found.slope
+    )
 
 
 def _averaged(models: list[Model]) -> Model:
@@ -213,7 +267,12 @@ def _averaged(models: list[Model]) -> Model:
     share = np.float32(1 / len(models))
     forest = join([own.forest.with_leaf_values(own.forest.leaf_values * share) for own in models])
     raw = [own.raw_values * share for own in models if own.raw_values is not None]
-    return replace(models[0], prior=priors.average([own.prior for own in models]), forest=forest, raw_values=np.concatenate(raw) if raw else None)
+    return replace(
+        models[0],
+        prior=priors.average([own.prior for own in models]),
+        forest=forest,
+        raw_values=np.concatenate(raw) if raw else None,
+    )
 
 
 def _with_variants(trained: Trained, settings: Settings) -> Trained:
@@ -221,13 +280,22 @@ def _with_variants(trained: Trained, settings: Settings) -> Trained:
     if settings.variants == 0 or (optional and not (model.costs and members)):
         return trained
     count = variants.DEFAULT_COUNT if settings.variants == "auto" else settings.variants
-    scales = [settings.variant_scale] if settings.variant_scale != "auto" else variants.SCALES if members else [variants.DEFAULT_SCALE]
+    scales = (
+        [settings.variant_scale]
+        if settings.variant_scale != "auto"
+        else variants.SCALES
+        if members
+        else [variants.DEFAULT_SCALE]
+    )
     candidates = [Variants.draw(count, scale, len(model.profiles), settings.random_state) for scale in scales]
 
     def compared(rows: Rows) -> np.ndarray:
         sums = np.zeros((len(candidates), 4))
         for own, held in held_out(members, rows):
-            plain, *tried = (own.loss.of_rows(replace(own, variants=each).respond(held), held.target) for each in (None, *candidates))
+            plain, *tried = (
+                own.loss.of_rows(replace(own, variants=each).respond(held), held.target)
+                for each in (None, *candidates)
+            )
             sums += variants.compare(plain, tried, held.weight)
         return sums
 
@@ -235,6 +303,11 @@ def _with_variants(trained: Trained, settings: Settings) -> Trained:
     chosen = variants.choose(candidates, sums, optional=optional)
     if chosen and members:
         weight, plain, gain, _ = sums[candidates.index(chosen)].tolist()
-        model = replace(model, history=replace(model.history, held_out=model.history.held_out | {"variants": (plain - gain) / weight}))
+        model = replace(
+            model,
+            history=replace(
+                model.history, held_out=model.history.held_out | {"variants": (plain - gain) / weight}
+            ),
+        )
     members = [Member(member.split, replace(member.model, variants=chosen)) for member in members]
     return Trained(replace(model, variants=chosen), members, trained.rows)

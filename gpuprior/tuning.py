@@ -34,8 +34,14 @@ def resample(data: Prepared, settings: Settings, tuning: Tuning) -> list[dict[st
     model, grid = data.model, dict(tuning.grid)
     for key in grid:
         if (key in Settings.model_fields and key not in TUNABLE) or "tweedie_variance_power" in key:
-            raise InputError(f'tune.grid cannot vary "{key}". It takes {", ".join(TUNABLE)} and XGBoost\'s tree parameters.')
-    counts = [settings.changed({"n_estimators": count}, "tune.grid").rounds for count in grid.pop("n_estimators", [])]
+            raise InputError(
+                f'tune.grid cannot vary "{key}". '
+                f"It takes {', '.join(TUNABLE)} and XGBoost's tree parameters."
+            )
+    counts = [
+        settings.changed({"n_estimators": count}, "tune.grid").rounds
+        for count in grid.pop("n_estimators", [])
+    ]
     cells = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     # The largest tree count is grown once, and the others are its prefixes.
     grown = {"n_estimators": max(counts), "early_stopping": False} if counts else {}
@@ -45,7 +51,9 @@ def resample(data: Prepared, settings: Settings, tuning: Tuning) -> list[dict[st
     repeats = tuning.repeats or (25 if bootstrap else training.FOLDS)
     rows = preparation.in_folds(data.rows, model, data.roles, repeats, settings.random_state)
     rows = training.with_features(rows, model)
-    splits = folds.usable(rows, [Bootstrap(number) if bootstrap else Fold(number) for number in range(repeats)])
+    splits = folds.usable(
+        rows, [Bootstrap(number) if bootstrap else Fold(number) for number in range(repeats)]
+    )
     if len(splits) < 2:
         raise InputError("There are too few rows or groups to resample.")
     log.info("Tuning %d cells on %d resamples.", len(cells) * max(1, len(counts)), len(splits))
@@ -55,11 +63,15 @@ def resample(data: Prepared, settings: Settings, tuning: Tuning) -> list[dict[st
         boosting, split = task
         fitted = replace(training.grow(model, rows, split, boosting).model, densities=())
         per_round = fitted.forest.trees // boosting.rounds
-        prefixes = [replace(fitted, forest=fitted.forest.prefix(count * per_round)) for count in counts] or [fitted]
+        prefixes = [replace(fitted, forest=fitted.forest.prefix(count * per_round)) for count in counts] or [
+            fitted
+        ]
 
         def losses(own: Rows) -> tuple[np.ndarray, float]:
             held = split.held_out(own)
-            by_row = (model.loss.of_rows(prefix.respond(held, variants=False), held.target) for prefix in prefixes)
+            by_row = (
+                model.loss.of_rows(prefix.respond(held, variants=False), held.target) for prefix in prefixes
+            )
             return np.array([float((each * held.weight).sum()) for each in by_row]), float(held.weight.sum())
 
         total, weight = rows.sum(losses)
@@ -70,6 +82,12 @@ def resample(data: Prepared, settings: Settings, tuning: Tuning) -> list[dict[st
     means, errors = found.mean(axis=1), found.std(axis=1, ddof=1) / np.sqrt(len(splits))
     tried = [cell | size for cell in cells for size in [{"n_estimators": count} for count in counts] or [{}]]
     return [
-        {"settings": cell, "metric": metric, "mean": float(means[at]), "standard_error": float(errors[at]), "best": at == int(means.argmin())}
+        {
+            "settings": cell,
+            "metric": metric,
+            "mean": float(means[at]),
+            "standard_error": float(errors[at]),
+            "best": at == int(means.argmin()),
+        }
         for at, cell in enumerate(tried)
     ]

@@ -16,8 +16,14 @@ def main():
 
     def fit(rows, prior=None, rounds=30):
         return PriorClassifier(
-            prior=prior, positive="poisonous", max_depth=2, learning_rate=0.05, n_estimators=rounds,
-            early_stopping=False, calibration="none", xgb_params={"subsample": 1, "colsample_bynode": 1},
+            prior=prior,
+            positive="poisonous",
+            max_depth=2,
+            learning_rate=0.05,
+            n_estimators=rounds,
+            early_stopping=False,
+            calibration="none",
+            xgb_params={"subsample": 1, "colsample_bynode": 1},
         ).fit(rows.drop(columns="class"), rows["class"])
 
     def poisonous(model, **columns):

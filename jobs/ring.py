@@ -23,7 +23,10 @@ def main():
         "raw columns": LinearSVC(),
         "normal densities": make_pipeline(DensityFeatures("normal"), StandardScaler(), LinearSVC()),
     }
-    return {name: roc_auc_score(y_test, model.fit(X, y).decision_function(X_test)) for name, model in models.items()}
+    return {
+        name: roc_auc_score(y_test, model.fit(X, y).decision_function(X_test))
+        for name, model in models.items()
+    }
 
 
 if __name__ == "__main__":

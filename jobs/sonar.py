@@ -36,7 +36,11 @@ def main(seeds=10):
                 found.append(errors(cross_val_predict(model, X.to_numpy(), y, cv=folds)))
         return np.mean(found, axis=0)
 
-    return {"no variants": mean_errors(0), "10 variants": mean_errors(10), "always mine": errors(np.full(len(y), "M"))}
+    return {
+        "no variants": mean_errors(0),
+        "10 variants": mean_errors(10),
+        "always mine": errors(np.full(len(y), "M")),
+    }
 
 
 if __name__ == "__main__":

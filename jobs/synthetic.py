@@ -1,6 +1,6 @@
 """Write the data of `synthetic.toml`, a file at a time.
 
-    python jobs/synthetic.py [--rows 100_000_000] [--out jobs/out/synthetic]
+python jobs/synthetic.py [--rows 100_000_000] [--out jobs/out/synthetic]
 """
 
 import argparse
@@ -19,14 +19,16 @@ def loans(first, rows, seed):
     x, region = rng.standard_normal((20, rows), np.float32), rng.integers(0, 12, rows)
     known = x[0] - 0.5 * x[1] - 2.5  # all that last year's model knew
     margin = known + np.sin(2 * x[2]) + 0.5 * x[3] * x[4] + 0.1 * (region - 6)
-    return pa.table({
-        "id": np.arange(first, first + rows),
-        **{f"x{at}": column for at, column in enumerate(x)},
-        "region": pa.array([f"region {at}" for at in range(12)]).take(region),
-        "last_year": expit(known),
-        "amount": rng.lognormal(6, 0.7, rows).round(),
-        "outcome": pa.array(["good", "bad"]).take((rng.random(rows) < expit(margin)).astype(np.int8)),
-    })
+    return pa.table(
+        {
+            "id": np.arange(first, first + rows),
+            **{f"x{at}": column for at, column in enumerate(x)},
+            "region": pa.array([f"region {at}" for at in range(12)]).take(region),
+            "last_year": expit(known),
+            "amount": rng.lognormal(6, 0.7, rows).round(),
+            "outcome": pa.array(["good", "bad"]).take((rng.random(rows) < expit(margin)).astype(np.int8)),
+        }
+    )
 
 
 def main(rows, out):
@@ -34,7 +36,12 @@ def main(rows, out):
         (out / name).mkdir(parents=True, exist_ok=True)
         for first in range(0, size, FILE_ROWS):
             table = loans(first, min(FILE_ROWS, size - first), seed)
-            pq.write_table(table, out / name / f"{first // FILE_ROWS:05}.parquet", row_group_size=250_000, use_dictionary=["region", "outcome"])
+            pq.write_table(
+                table,
+                out / name / f"{first // FILE_ROWS:05}.parquet",
+                row_group_size=250_000,
+                use_dictionary=["region", "outcome"],
+            )
 
 
 if __name__ == "__main__":

@@ -20,5 +20,7 @@ def main():
 if __name__ == "__main__":
     grid, rmse = main()
     for cell in grid:
-        print(cell["settings"], f"RMSE {cell['mean']:.2f} ± {cell['standard_error']:.2f}", "best" * cell["best"])
+        print(
+            cell["settings"], f"RMSE {cell['mean']:.2f} ± {cell['standard_error']:.2f}", "best" * cell["best"]
+        )
     print(f"Test RMSE {rmse:.2f}")

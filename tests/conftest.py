@@ -14,7 +14,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-
 def _gpu(training):
     """The real GPU where there is one, and otherwise its stand-in."""
     if gpu_fault() is None:

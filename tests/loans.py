@@ -1,7 +1,6 @@
 """A small made-up loan book, and the command line run on it."""
 
 import io
-import signal
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
@@ -44,15 +43,17 @@ def loans(rows=1500, seed=0):
     known, income = rng.normal(-1, 1, rows), rng.normal(0, 1, rows).round(3)
     age, area = rng.integers(18, 80, rows), rng.choice(["north", "south", "NA", "None"], rows)
     margin = known - income + (area == "NA") - (age - 50) / 30
-    return pd.DataFrame({
-        "id": np.arange(rows) + 2**62,
-        "income": np.where(rng.random(rows) < 0.05, np.nan, income),
-        "age": age,
-        "area": area,
-        "last_year": expit(known).round(4),
-        "amount": rng.integers(10, 200, rows).astype(float),
-        "outcome": np.where(rng.random(rows) < expit(margin), "bad", "good"),
-    })
+    return pd.DataFrame(
+        {
+            "id": np.arange(rows) + 2**62,
+            "income": np.where(rng.random(rows) < 0.05, np.nan, income),
+            "age": age,
+            "area": area,
+            "last_year": expit(known).round(4),
+            "amount": rng.integers(10, 200, rows).astype(float),
+            "outcome": np.where(rng.random(rows) < expit(margin), "bad", "good"),
+        }
+    )
 
 
 def split(frame, target="outcome"):
@@ -70,7 +71,7 @@ def run(*args):
     out, err = io.StringIO(), io.StringIO()
     with (
         mock.patch.object(sys, "argv", ["gpuprior", *map(str, args)]),
-        mock.patch.object(signal, "signal"),
+        mock.patch.multiple(commands, signal=mock.DEFAULT, gc=mock.DEFAULT),
         redirect_stdout(out),
         redirect_stderr(err),
     ):

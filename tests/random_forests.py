@@ -32,7 +32,11 @@ def random_forest(seed, *, trees=12, leaves=20, features=6, outputs=1, chain=Fal
         arrays["default_left"] += list(rng.random(len(left)) < 0.5)
         arrays["sizes"].append(len(left))
         arrays["output"].append(rng.integers(outputs))
-    arrays |= {"categorical": categorical, "gain": np.ones(len(arrays["left"])), "cover": np.ones(len(arrays["left"]))}
+    arrays |= {
+        "categorical": categorical,
+        "gain": np.ones(len(arrays["left"])),
+        "cover": np.ones(len(arrays["left"])),
+    }
     forest = Forest(**{name: np.array(arrays[name], ARRAYS[name]) for name in ARRAYS}, outputs=outputs)
     forest.check()
     return forest
@@ -42,7 +46,9 @@ def random_rows(seed, forest, rows, *, cuts=THRESHOLDS, infinite=True):
     """Rows by features: thresholds, their neighbours, NaN, and codes both listed and unseen."""
     rng = np.random.default_rng(seed)
     with np.errstate(over="ignore"):
-        numbers = np.concatenate([cuts, np.nextafter(cuts, np.float32(9)), np.nextafter(cuts, np.float32(-9))])
+        numbers = np.concatenate(
+            [cuts, np.nextafter(cuts, np.float32(9)), np.nextafter(cuts, np.float32(-9))]
+        )
     numbers = numbers[infinite | np.isfinite(numbers)]
     codes = np.concatenate([CODES, [3, 34, 5000, 2**24, -1, 31.5]])
     X = np.column_stack([rng.choice(codes if kind else numbers, rows) for kind in forest.categorical])

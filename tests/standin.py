@@ -77,10 +77,40 @@ class DeviceArray:
         return map(wrap, self._host)
 
 
-for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split():
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+    "matmul",
+]:
     for _form in (f"__{_name}__", f"__r{_name}__", f"__i{_name}__"):
         setattr(DeviceArray, _form, on_device(getattr(np.ndarray, _form)))
-for _name in "lt le gt ge eq ne neg abs invert getitem setitem len bool int float".split():
+for _name in [
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "neg",
+    "abs",
+    "invert",
+    "getitem",
+    "setitem",
+    "len",
+    "bool",
+    "int",
+    "float",
+]:
     setattr(DeviceArray, f"__{_name}__", on_device(getattr(np.ndarray, f"__{_name}__")))
 
 
@@ -88,7 +118,8 @@ class Memory:
     """A kernel's view of an array: no negative index, no index past the end, no other type."""
 
     def __init__(self, array):
-        assert array.ndim == 1 and array.flags.c_contiguous
+        assert array.ndim == 1
+        assert array.flags.c_contiguous
         self.array = array
 
     def __getitem__(self, at):
@@ -140,7 +171,9 @@ class Kernel:
         return lambda *args, shared_mem=0: self.launch(*grid, unwrap(args), shared_mem)
 
     def launch(self, blocks, threads, args, shared_bytes):
-        assert blocks > 0 and threads <= 1024 and shared_bytes <= 48 * 1024
+        assert blocks > 0
+        assert threads <= 1024
+        assert shared_bytes <= 48 * 1024
         assert all(isinstance(arg, (np.ndarray, np.generic)) for arg in args)
         launches.append((self.function.__name__, args))
         args = [Memory(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
@@ -174,11 +207,44 @@ def _cupy_function(name):
 
 
 # A test checks each of these against the real CuPy.
-CUPY_FUNCTIONS = """
-    abs arange arcsinh argmax argmin argsort ascontiguousarray bincount broadcast_to clip concatenate
-    count_nonzero cumsum empty exp flatnonzero floor fmax fmin full isfinite isinf isnan log log1p
-    maximum minimum ones rint searchsorted sqrt stack unique where zeros zeros_like
-""".split()
+CUPY_FUNCTIONS = [
+    "abs",
+    "arange",
+    "arcsinh",
+    "argmax",
+    "argmin",
+    "argsort",
+    "ascontiguousarray",
+    "bincount",
+    "broadcast_to",
+    "clip",
+    "concatenate",
+    "count_nonzero",
+    "cumsum",
+    "empty",
+    "exp",
+    "flatnonzero",
+    "floor",
+    "fmax",
+    "fmin",
+    "full",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "log",
+    "log1p",
+    "maximum",
+    "minimum",
+    "ones",
+    "rint",
+    "searchsorted",
+    "sqrt",
+    "stack",
+    "unique",
+    "where",
+    "zeros",
+    "zeros_like",
+]
 
 
 def _upload(array, dtype=None):

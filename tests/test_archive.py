@@ -50,7 +50,9 @@ def test_saving_a_loaded_model_loses_nothing(tmp_path):
 def test_a_truncated_altered_newer_or_oversized_file_is_refused(tmp_path, monkeypatch):
     (tmp_path / "cut").write_bytes(MODEL.read_bytes()[:-50])
     assert "truncated" in refusal("inspect", tmp_path / "cut")
-    assert "altered" in refusal("inspect", repacked(tmp_path / "a", {"value.bin": bytes(len(members()["value.bin"]))}, sealed=False))
+    assert "altered" in refusal(
+        "inspect", repacked(tmp_path / "a", {"value.bin": bytes(len(members()["value.bin"]))}, sealed=False)
+    )
     assert "Upgrade gpuprior" in refusal("inspect", repacked(tmp_path / "b", {}, version=archive.FORMAT + 1))
     monkeypatch.setattr(archive, "MOST_MODEL_BYTES", 1000)
     assert "limit" in refusal("inspect", MODEL)
@@ -58,8 +60,15 @@ def test_a_truncated_altered_newer_or_oversized_file_is_refused(tmp_path, monkey
 
 @pytest.mark.parametrize(
     ("name", "value", "message"),
-    [("left", 10**6, "outside its tree"), ("right", 0, "outside its tree"), ("right", 1, "two paths"), ("feature", 99, "unknown column"),
-     ("output", 1, "unknown class"), ("sizes", 1, "nodes are missing"), ("codes", -1, "out of range")],
+    [
+        ("left", 10**6, "outside its tree"),
+        ("right", 0, "outside its tree"),
+        ("right", 1, "two paths"),
+        ("feature", 99, "unknown column"),
+        ("output", 1, "unknown class"),
+        ("sizes", 1, "nodes are missing"),
+        ("codes", -1, "out of range"),
+    ],
 )
 def test_every_index_that_a_kernel_follows_is_checked(tmp_path, name, value, message):
     array = np.frombuffer(members()[f"{name}.bin"], "<i4").copy()
@@ -81,11 +90,18 @@ def test_a_flipped_byte_is_refused_or_harmless(tmp_path, at, flip):
     content[at] ^= flip
     (tmp_path / "model").write_bytes(content)
     with suppress(InputError):
-        assert archive.identity(gpuprior.load(tmp_path / "model").model_) == json.loads(members()[archive.MANIFEST])["sha256"]
+        assert (
+            archive.identity(gpuprior.load(tmp_path / "model").model_)
+            == json.loads(members()[archive.MANIFEST])["sha256"]
+        )
 
 
 @settings(max_examples=150)
-@given(st.sampled_from([name for name in members() if name.endswith(".bin")]), st.integers(0, 10**4), st.binary(min_size=1, max_size=4))
+@given(
+    st.sampled_from([name for name in members() if name.endswith(".bin")]),
+    st.integers(0, 10**4),
+    st.binary(min_size=1, max_size=4),
+)
 def test_resealed_arrays_score_or_are_refused(tmp_path, name, at, written):
     content = bytearray(members()[name])
     at %= len(content)
@@ -94,13 +110,18 @@ def test_resealed_arrays_score_or_are_refused(tmp_path, name, at, written):
 
 
 def places(node, path=()):
-    for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+    for key, child in (
+        node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    ):
         yield (*path, key)
         yield from places(child, (*path, key))
 
 
 @settings(max_examples=400)
-@given(st.sampled_from(list(places(json.loads(members()[archive.DOCUMENT])))), st.sampled_from([None, -1, 0, 7, 1e999, "", "age", [], [0], {}]))
+@given(
+    st.sampled_from(list(places(json.loads(members()[archive.DOCUMENT])))),
+    st.sampled_from([None, -1, 0, 7, 1e999, "", "age", [], [0], {}]),
+)
 def test_a_resealed_document_scores_or_is_refused(tmp_path, path, value):
     node = document = json.loads(members()[archive.DOCUMENT])
     for key in path[:-1]:

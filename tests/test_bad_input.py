@@ -17,12 +17,32 @@ PARQUET = ROWS.to_parquet()
 LAST_LINE = "1,0.5,{age},north,0.1,10,good\n"
 
 BAD_FILES = {
-    "missing column": ("x.csv", ROWS.drop(columns="last_year").to_csv(index=False), 'missing the column "last_year"'),
-    "stray text": ("x.csv", TEXT + LAST_LINE.format(age="old"), 'row 301: column "age" is "old", which is not a number'),
-    "currency": ("x.csv", ROWS.assign(age="$" + ROWS.age.astype(str)).to_csv(index=False), 'row 1: column "age" is "$'),
-    "short row": ("x.csv", TEXT + "1,2\n" + LAST_LINE.format(age=30), "line 302: a ragged row, with fewer fields"),
+    "missing column": (
+        "x.csv",
+        ROWS.drop(columns="last_year").to_csv(index=False),
+        'missing the column "last_year"',
+    ),
+    "stray text": (
+        "x.csv",
+        TEXT + LAST_LINE.format(age="old"),
+        'row 301: column "age" is "old", which is not a number',
+    ),
+    "currency": (
+        "x.csv",
+        ROWS.assign(age="$" + ROWS.age.astype(str)).to_csv(index=False),
+        'row 1: column "age" is "$',
+    ),
+    "short row": (
+        "x.csv",
+        TEXT + "1,2\n" + LAST_LINE.format(age=30),
+        "line 302: a ragged row, with fewer fields",
+    ),
     "long row": ("x.csv", TEXT + LAST_LINE.format(age="3,0"), "line 302: a ragged row"),
-    "long first row": ("x.csv", TEXT.replace("\n", "\n" + LAST_LINE.format(age="3,0"), 1), "line 2: a ragged row"),
+    "long first row": (
+        "x.csv",
+        TEXT.replace("\n", "\n" + LAST_LINE.format(age="3,0"), 1),
+        "line 2: a ragged row",
+    ),
     "open quote": ("x.csv", TEXT.replace("good\n", '"good\n', 1), "quote"),
     "duplicate names": ("x.csv", TEXT.replace("id,", "age,", 1), 'duplicate column names: "age"'),
     "empty": ("x.csv", "", "is empty"),
@@ -56,7 +76,12 @@ def test_stray_text_on_the_last_row_of_a_large_file_leaves_no_output(workspace):
     assert message in refusal("train", "job.toml", "--set", "data.train=large.csv")
     for out in ("out.parquet", "folder"):
         assert message in refusal("score", "loans.gpuprior", "large.csv", "--out", out)
-    assert not [*Path().glob("out*"), *Path().glob("**/_pending*"), *Path().glob("folder/[!_]*"), *Path().glob("folder/_SUCCESS")]
+    assert not [
+        *Path().glob("out*"),
+        *Path().glob("**/_pending*"),
+        *Path().glob("folder/[!_]*"),
+        *Path().glob("folder/_SUCCESS"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +91,7 @@ def test_stray_text_on_the_last_row_of_a_large_file_leaves_no_output(workspace):
         (ROWS.assign(outcome=ROWS.outcome.mask(ROWS.index == 6)), [], 'row 7: target "outcome" is missing'),
         (ROWS.assign(outcome=["0", "1", "NA"] * 100), [], 'is missing ("na") in 100 rows'),
         (ROWS.assign(outcome="bad"), [], "only one class"),
-        (ROWS.assign(outcome=ROWS.last_year), [], 'is continuous'),
+        (ROWS.assign(outcome=ROWS.last_year), [], "is continuous"),
         (ROWS.assign(outcome=ROWS.amount.astype(int)), [], 'task = "regression"'),
         (ROWS[:0], [], "no rows"),
         (ROWS.assign(w=-1), ["data.weight=w"], 'row 1: weight "w" is "-1", but it cannot be negative'),
@@ -83,7 +108,11 @@ def test_stray_text_on_the_last_row_of_a_large_file_leaves_no_output(workspace):
         (ROWS, ["model.path=train.csv"], "would overwrite train.csv"),
         (ROWS, ["model.path=job.toml"], "would overwrite job.toml"),
         (ROWS, ["output.report=new.csv"], "must end in .html"),
-        (ROWS, ["data.score=new.csv", "output.scores=out.csv", "output.keep=['nope']"], 'missing the column "nope"'),
+        (
+            ROWS,
+            ["data.score=new.csv", "output.scores=out.csv", "output.keep=['nope']"],
+            'missing the column "nope"',
+        ),
         (ROWS, ["max_depth"], "--set takes section.key=value"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -131,7 +160,9 @@ def test_a_full_disk_or_read_only_folder_keeps_the_old_output(workspace, monkeyp
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr(os, call, fail)
-    assert os.strerror(number) in refusal("score", "loans.gpuprior", "train.csv", "--out", "out.parquet", "--overwrite")
+    assert os.strerror(number) in refusal(
+        "score", "loans.gpuprior", "train.csv", "--out", "out.parquet", "--overwrite"
+    )
     assert os.strerror(number) in refusal("train", "job.toml", "--set", "model.max_depth=1")
     assert files() == before
 

@@ -1,5 +1,6 @@
 """Every kernel compiles for sm_90, with the argument types that its launcher really passes."""
 
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -21,19 +22,28 @@ def compile_for_sm_90(kernel, args):
     from cupyx.jit import _compile, _cuda_types
 
     types = tuple(
-        _cuda_types.CArray(a.dtype, a.ndim, True, True) if a.ndim else _cuda_types.Scalar(a.dtype) for a in args
+        _cuda_types.CArray(a.dtype, a.ndim, True, True) if a.ndim else _cuda_types.Scalar(a.dtype)
+        for a in args
     )
     made = _compile.transpile(kernel._func, ['extern "C"', "__global__"], "cuda", types, _cuda_types.void)
     headers = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
     own = Path(cupy.__file__).parent / "_core/include"
     folders = [own, *(own / "cupy/_cccl").iterdir(), find_nvidia_header_directory("cudart")]
-    options = ["-arch=sm_90", "-std=c++17", "-DCUPY_JIT_MODE", "--device-as-default-execution-space"]
+    options = [
+        "-arch=sm_90",
+        "--ptxas-options=-v",
+        "-std=c++17",
+        "-DCUPY_JIT_MODE",
+        "--device-as-default-execution-space",
+    ]
     options = [option.encode() for option in options + [f"-I{folder}" for folder in folders]]
     _, program = nvrtc.nvrtcCreateProgram((headers + made.code).encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
     nvrtc.nvrtcGetProgramLog(program, log)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
+    # A block of 512 threads launches only if each needs at most 128 registers.
+    assert int(re.search(rb"Used (\d+) registers", log)[1]) <= 128
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,9 @@ X, y = split(loans())
 
 
 def fit(**options):
-    return PriorClassifier(**{"prior": Prior(column="last_year"), "positive": "bad", "costs": COSTS, **QUICK} | options).fit(X, y)
+    return PriorClassifier(
+        **{"prior": Prior(column="last_year"), "positive": "bad", "costs": COSTS, **QUICK} | options
+    ).fit(X, y)
 
 
 def test_the_decision_is_the_action_of_least_expected_cost():
@@ -26,7 +28,9 @@ def test_the_decision_is_the_action_of_least_expected_cost():
 
 
 def test_the_first_action_listed_wins_a_tie():
-    assert set(fit().decide(X, Costs({"worse": {"bad": 2}, "z": {"bad": 1}, "a": {"bad": 1}})).decision) == {"z"}
+    assert set(fit().decide(X, Costs({"worse": {"bad": 2}, "z": {"bad": 1}, "a": {"bad": 1}})).decision) == {
+        "z"
+    }
 
 
 def test_only_decisions_need_the_cost_columns():
@@ -74,7 +78,14 @@ def test_variants_average_the_model_over_nearby_rows(densities):
 
 
 def test_automatic_variants_are_kept_only_where_they_win():
-    over_fit = {"n_estimators": 200, "learning_rate": 0.5, "max_depth": 6, "early_stopping": False, "calibration": "none", "costs": COSTS}
+    over_fit = {
+        "n_estimators": 200,
+        "learning_rate": 0.5,
+        "max_depth": 6,
+        "early_stopping": False,
+        "calibration": "none",
+        "costs": COSTS,
+    }
     validation = split(loans(seed=1))
     model = PriorClassifier(**QUICK | over_fit).fit(X, y, validation=validation)
     losses = model.inspect()["held_out_loss"]

@@ -34,7 +34,9 @@ def test_values_match_scipy_inside_and_outside_the_support(family):
 
 def test_auto_finds_each_family():
     rng = np.random.default_rng(0)
-    fitted = DensityFeatures("auto").fit(pd.DataFrame({family: draw(rng, LABELS) for family, draw in DRAWS.items()}), LABELS)
+    fitted = DensityFeatures("auto").fit(
+        pd.DataFrame({family: draw(rng, LABELS) for family, draw in DRAWS.items()}), LABELS
+    )
     assert fitted.families_ == {family: family for family in DRAWS}
     assert fitted.get_feature_names_out()[:2].tolist() == ["normal_density_0", "normal_density_1"]
 
@@ -46,12 +48,18 @@ def test_a_constant_column_has_a_finite_density():
 def test_a_models_matrix_ends_with_its_densities():
     X, y = split(loans())
     model = PriorClassifier(densities={"age": "poisson"}, **QUICK).fit(X, y)
-    np.testing.assert_allclose(model.transform(X)[:, -2:], DensityFeatures({"age": "poisson"}).fit(X, y).transform(X), rtol=1e-6)
+    np.testing.assert_allclose(
+        model.transform(X)[:, -2:], DensityFeatures({"age": "poisson"}).fit(X, y).transform(X), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
     ("densities", "message"),
-    [({"area": "normal"}, "needs a numeric feature"), ({"age": "gauss"}, "Unknown density"), ({"age": "bernoulli"}, "which is for 0 and 1")],
+    [
+        ({"area": "normal"}, "needs a numeric feature"),
+        ({"age": "gauss"}, "Unknown density"),
+        ({"age": "bernoulli"}, "which is for 0 and 1"),
+    ],
 )
 def test_a_density_that_cannot_fit_is_explained(densities, message):
     with pytest.raises(InputError, match=message):

@@ -25,7 +25,9 @@ NEW, NEW_Y = split(loans(1500, seed=1))
 
 
 def lender(**options):
-    return PriorClassifier(**{"prior": Prior(column="last_year"), "costs": Costs(COSTS), "positive": "bad", **QUICK} | options)
+    return PriorClassifier(
+        **{"prior": Prior(column="last_year"), "costs": Costs(COSTS), "positive": "bad", **QUICK} | options
+    )
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,11 @@ def model():
 
 def expected_failures(estimator):
     because_of_folds = not isinstance(estimator, gpuprior.DensityFeatures)
-    return {"check_sample_weight_equivalence_on_dense_data": "rows are dealt into folds"} if because_of_folds else {}
+    return (
+        {"check_sample_weight_equivalence_on_dense_data": "rows are dealt into folds"}
+        if because_of_folds
+        else {}
+    )
 
 
 @parametrize_with_checks(
@@ -43,7 +49,9 @@ def expected_failures(estimator):
         PriorClassifier(**QUICK),
         PriorRegressor(**QUICK),
         gpuprior.DensityFeatures(),
-        gpuprior.LeafCalibratedClassifier(ExtraTreesClassifier(5, max_depth=4, random_state=0), folds=3, device="cpu"),
+        gpuprior.LeafCalibratedClassifier(
+            ExtraTreesClassifier(5, max_depth=4, random_state=0), folds=3, device="cpu"
+        ),
     ],
     expected_failed_checks=expected_failures,
 )
@@ -52,16 +60,30 @@ def test_scikit_learns_checks_pass(estimator, check):
 
 
 def test_a_prior_survives_pipelines_and_searches():
-    keep_the_prior = make_column_transformer((StandardScaler(), ["income"]), remainder="passthrough", verbose_feature_names_out=False)
+    keep_the_prior = make_column_transformer(
+        (StandardScaler(), ["income"]), remainder="passthrough", verbose_feature_names_out=False
+    )
     pipeline = make_pipeline(keep_the_prior.set_output(transform="pandas"), lender())
     with_prior = cross_val_score(pipeline, X, y, cv=3, scoring="neg_log_loss").mean()
-    without = cross_val_score(lender(prior=None, drop=["last_year"]), X, y, cv=3, scoring="neg_log_loss").mean()
+    without = cross_val_score(
+        lender(prior=None, drop=["last_year"]), X, y, cv=3, scoring="neg_log_loss"
+    ).mean()
     assert with_prior > without + 0.03
-    search = GridSearchCV(pipeline, {"priorclassifier__max_depth": [1, 2]}, cv=2, scoring="neg_log_loss").fit(X, y)
+    search = GridSearchCV(pipeline, {"priorclassifier__max_depth": [1, 2]}, cv=2, scoring="neg_log_loss").fit(
+        X, y
+    )
     assert search.best_estimator_[-1].inspect()["prior"]["column"] == ["last_year"]
 
 
-@pytest.mark.parametrize("convert", [pl.from_pandas, pa.table, lambda frame: frame.to_numpy(object), lambda frame: frame.astype({"area": "category"})])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pl.from_pandas,
+        pa.table,
+        lambda frame: frame.to_numpy(object),
+        lambda frame: frame.astype({"area": "category"}),
+    ],
+)
 def test_every_kind_of_table_scores_the_same(model, convert):
     np.testing.assert_array_equal(model.predict_proba(convert(NEW)), model.predict_proba(NEW))
 
@@ -107,17 +129,32 @@ def test_predictions_keep_the_labels_type():
 def test_a_bare_array_names_its_prior_and_costs_by_position():
     numeric = X.drop(columns="area")
     named = lender(costs=Costs({"approve": {"bad": "amount", "good": -20}, "reject": {}})).fit(numeric, y)
-    bare = lender(prior=Prior(column=2), costs=Costs({"approve": {"bad": "3", "good": -20}, "reject": {}})).fit(numeric.to_numpy(), y)
+    bare = lender(
+        prior=Prior(column=2), costs=Costs({"approve": {"bad": "3", "good": -20}, "reject": {}})
+    ).fit(numeric.to_numpy(), y)
     assert bare.decide(numeric.to_numpy()).to_pydict() == named.decide(numeric).to_dict("list")
     with pytest.raises(InputError, match="has 3 features, but gpuprior is expecting 4"):
         bare.predict(numeric.to_numpy()[:, :3])
 
 
+def test_a_frame_with_numbered_columns_is_matched_by_those_numbers():
+    numbered = pd.DataFrame(X.drop(columns="area").to_numpy())
+    for trained_on in (numbered, numbered[[2, 0, 3, 1]]):
+        fitted = PriorClassifier(**QUICK).fit(trained_on, y)
+        np.testing.assert_array_equal(
+            fitted.predict_proba(numbered[[1, 3, 2, 0]]), fitted.predict_proba(numbered)
+        )
+
+
 def test_weights_are_relative_and_shift_the_probabilities():
     weight = np.where(y == "bad", 3.0, 1.0)
     heavy = lender().fit(X, y, sample_weight=weight).predict_proba(X)
-    np.testing.assert_allclose(lender().fit(X, y, sample_weight=weight / weight.sum()).predict_proba(X), heavy, atol=1e-4)
-    assert np.average(heavy[:, 0], weights=weight) == pytest.approx(np.average(y == "bad", weights=weight), abs=0.02)
+    np.testing.assert_allclose(
+        lender().fit(X, y, sample_weight=weight / weight.sum()).predict_proba(X), heavy, atol=1e-4
+    )
+    assert np.average(heavy[:, 0], weights=weight) == pytest.approx(
+        np.average(y == "bad", weights=weight), abs=0.02
+    )
 
 
 def test_copies_of_a_row_in_one_group_do_not_fool_early_stopping():
@@ -129,10 +166,13 @@ def test_copies_of_a_row_in_one_group_do_not_fool_early_stopping():
 
 
 def test_validation_rows_take_the_place_of_folds():
-    fitted = lender().fit(X, y, validation=(NEW, NEW_Y))
+    lender().fit(X, y, validation=(NEW.assign(income=np.inf), NEW_Y))
+    fitted = lender(variants=0).fit(X, y, validation=(NEW, NEW_Y))
     described = fitted.inspect()
     assert (len(described["rounds"]), described["training_rows"]) == (1, len(X))
-    assert described["held_out_loss"]["calibrated"] == pytest.approx(log_loss(NEW_Y, fitted.predict_proba(NEW)), abs=1e-6)
+    assert described["held_out_loss"]["calibrated"] == pytest.approx(
+        log_loss(NEW_Y, fitted.predict_proba(NEW)), abs=1e-6
+    )
 
 
 def test_without_stopping_or_calibration_one_forest_has_the_exact_rounds():
@@ -141,7 +181,10 @@ def test_without_stopping_or_calibration_one_forest_has_the_exact_rounds():
 
 def test_a_clone_of_a_loaded_model_trains_the_same_model(tmp_path):
     rules = [Rule({"area": "NA", "age": {"below": 40}}, {"bad": 0.7}, 5)]
-    for fitted in (lender().fit(X, y), lender(prior=Prior(rules=rules), densities={"age": "normal"}).fit(X, y)):
+    for fitted in (
+        lender().fit(X, y),
+        lender(prior=Prior(rules=rules), densities={"age": "normal"}).fit(X, y),
+    ):
         fitted.save(tmp_path / "model")
         loaded = gpuprior.load(tmp_path / "model", device="cpu")
         pd.testing.assert_frame_equal(loaded.decide(NEW), fitted.decide(NEW), check_exact=True)
@@ -157,7 +200,10 @@ def test_monotone_constraints_survive_calibration():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"xgb_params": {"min_child_wieght": 3}}, 'Unknown XGBoost parameter "min_child_wieght". Did you mean "min_child_weight"'),
+        (
+            {"xgb_params": {"min_child_wieght": 3}},
+            'Unknown XGBoost parameter "min_child_wieght". Did you mean "min_child_weight"',
+        ),
         ({"xgb_params": {"scale_pos_weight": 3}}, "Costs do its job"),
         ({"xgb_params": {"subsample": 7}}, "XGBoost refuses xgb_params: .*subsample"),
         ({"xgb_params": {"booster": "gblinear"}}, "only .gbtree. is supported"),
@@ -176,7 +222,9 @@ def test_a_bad_setting_is_explained(options, message):
 
 
 @pytest.mark.skipif(gpuprior.runtime.device.gpu_fault() is None, reason="needs a machine with no GPU")
-@pytest.mark.parametrize("options", [{"device": "cuda"}, {"device": "auto", "xgb_params": {"tree_method": "gpu_hist"}}])
+@pytest.mark.parametrize(
+    "options", [{"device": "cuda"}, {"device": "auto", "xgb_params": {"tree_method": "gpu_hist"}}]
+)
 def test_asking_for_an_absent_gpu_never_runs_on_the_cpu(options):
     with pytest.raises(InputError, match="needs a usable GPU"):
         lender(**options).fit(X, y)
@@ -190,10 +238,16 @@ def test_a_sparse_matrix_is_refused_since_its_zeros_are_ambiguous():
 def test_the_cost_sensitive_wrapper_decides_from_any_probabilities():
     numeric = X[["age", "last_year", "amount"]]
     wrapped = gpuprior.CostSensitiveClassifier(LogisticRegression(), Costs(COSTS), variants=0).fit(numeric, y)
-    bad = LogisticRegression().fit(numeric[["age", "last_year"]], y).predict_proba(numeric[["age", "last_year"]])[:, 0]
+    bad = (
+        LogisticRegression()
+        .fit(numeric[["age", "last_year"]], y)
+        .predict_proba(numeric[["age", "last_year"]])[:, 0]
+    )
     expected = np.array([bad * numeric.amount - 20 * (1 - bad), 0 * bad, 5 * bad - 8 * (1 - bad)])
     np.testing.assert_array_equal(wrapped.predict(numeric), np.array(list(COSTS))[expected.argmin(axis=0)])
-    np.testing.assert_allclose(wrapped.decide(numeric[numeric.columns[::-1]]).expected_cost, expected.min(axis=0))
+    np.testing.assert_allclose(
+        wrapped.decide(numeric[numeric.columns[::-1]]).expected_cost, expected.min(axis=0)
+    )
 
 
 def test_the_wrappers_automatic_variants_soften_an_overconfident_model():
@@ -203,4 +257,7 @@ def test_the_wrappers_automatic_variants_soften_an_overconfident_model():
     tree = DecisionTreeClassifier(random_state=0)
     wrapped = gpuprior.CostSensitiveClassifier(tree, costs).fit(X[columns], y)
     assert wrapped.variant_scale_ >= 0.5
-    assert log_loss(NEW_Y, wrapped.predict_proba(NEW[columns])) < log_loss(NEW_Y, tree.fit(X[columns], y).predict_proba(NEW[columns])) / 3
+    assert (
+        log_loss(NEW_Y, wrapped.predict_proba(NEW[columns]))
+        < log_loss(NEW_Y, tree.fit(X[columns], y).predict_proba(NEW[columns])) / 3
+    )

@@ -25,11 +25,19 @@ def test_two_class_metrics_agree_with_scikit_learn():
     assert found["rows"] == len(NEW)
     assert found["log_loss"] == pytest.approx(metrics.log_loss(bad, p, sample_weight=weight), rel=1e-12)
     assert found["brier"] == pytest.approx(metrics.brier_score_loss(bad, p, sample_weight=weight), rel=1e-12)
-    assert abs(found["auc"] - metrics.roc_auc_score(bad, p, sample_weight=weight)) <= found["auc_error_bound"] < 1e-4
-    assert found["calibration_error"] == pytest.approx(pd.Series(weight * (p - bad)).groupby(p // 0.1).sum().abs().sum() / len(p))
+    assert (
+        abs(found["auc"] - metrics.roc_auc_score(bad, p, sample_weight=weight))
+        <= found["auc_error_bound"]
+        < 1e-4
+    )
+    assert found["calibration_error"] == pytest.approx(
+        pd.Series(weight * (p - bad)).groupby(p // 0.1).sum().abs().sum() / len(p)
+    )
     assert found["observed_over_expected"] == pytest.approx(weight @ bad / (weight @ p))
     constant = np.full(len(p), np.average(bad, weights=weight))
-    assert found["normalised_entropy"] == pytest.approx(found["log_loss"] / metrics.log_loss(bad, constant, sample_weight=weight))
+    assert found["normalised_entropy"] == pytest.approx(
+        found["log_loss"] / metrics.log_loss(bad, constant, sample_weight=weight)
+    )
 
     paid = {"approve": np.where(bad, NEW.amount, -20), "reject": 0 * p, "review": np.where(bad, 5, -8)}
     total = sum(weight @ (cost * (decided.decision == action)) for action, cost in paid.items())
@@ -56,15 +64,25 @@ def test_one_partition_and_many_give_the_same_metrics(workspace):
     (workspace / "many").mkdir()
     for at, part in enumerate([rows[:1], rows[1:1], rows[1:2000], rows[2000:]]):
         part.to_parquet(f"many/{at}.parquet")
-    one, many = (pd.json_normalize(json.loads(succeed("evaluate", "loans.gpuprior", name, "--json").out)) for name in ("one.parquet", "many"))
+    one, many = (
+        pd.json_normalize(json.loads(succeed("evaluate", "loans.gpuprior", name, "--json").out))
+        for name in ("one.parquet", "many")
+    )
     pd.testing.assert_frame_equal(one, many, rtol=1e-10)
-    assert one.log_loss[0] == pytest.approx(gpuprior.load("loans.gpuprior").evaluate(*split(rows))["log_loss"])
+    assert one.log_loss[0] == pytest.approx(
+        gpuprior.load("loans.gpuprior").evaluate(*split(rows))["log_loss"]
+    )
 
 
 def test_rows_of_one_class_have_no_auc_and_an_unknown_class_is_an_error(workspace):
     rows = loans(50)
     rows.assign(outcome="Bad").to_csv("bad.csv", index=False)
-    assert json.loads(succeed("evaluate", "loans.gpuprior", "bad.csv", "--json", "--report", "r.html").out)["auc"] is None
+    assert (
+        json.loads(succeed("evaluate", "loans.gpuprior", "bad.csv", "--json", "--report", "r.html").out)[
+            "auc"
+        ]
+        is None
+    )
     rows.assign(outcome="ugly").to_csv("ugly.csv", index=False)
     assert 'row 1: target "outcome" is "ugly"' in refusal("evaluate", "loans.gpuprior", "ugly.csv")
 
@@ -72,14 +90,20 @@ def test_rows_of_one_class_have_no_auc_and_an_unknown_class_is_an_error(workspac
 def test_the_verdict_turns_bad_when_the_world_changes():
     model = PriorClassifier(prior=Prior(column="last_year"), positive="bad", **QUICK).fit(X, y)
     assert all(good for good, _ in model.evaluate(NEW, NEW_Y).verdict())
-    bad_news = " ".join(line for good, line in model.evaluate(NEW.assign(area="east", age=NEW.age + 60), NEW_Y).verdict() if not good)
+    bad_news = " ".join(
+        line
+        for good, line in model.evaluate(NEW.assign(area="east", age=NEW.age + 60), NEW_Y).verdict()
+        if not good
+    )
     assert "do not match" in bad_news
     assert 'Column "area" has shifted: 100.0% unseen' in bad_news
     assert 'Column "age" has shifted' in bad_news
 
 
 def test_each_rule_is_shown_beside_its_evidence():
-    model = PriorClassifier(prior=Prior(rules=[Rule({"area": "NA"}, {"bad": 0.7})]), positive="bad", **QUICK).fit(X, y)
+    model = PriorClassifier(
+        prior=Prior(rules=[Rule({"area": "NA"}, {"bad": 0.7})]), positive="bad", **QUICK
+    ).fit(X, y)
     (rule,), here = model.evaluate(NEW, NEW_Y).rules(), NEW.area == "NA"
     assert (rule["belief"], rule["training_rows"], rule["rows"]) == (0.7, (X.area == "NA").sum(), here.sum())
     assert rule["observed"] == pytest.approx((NEW_Y[here] == "bad").mean())
@@ -106,12 +130,20 @@ def test_users_text_stays_text_on_the_page_in_the_plots_and_on_the_terminal(name
         return rows.replace({"bad": name, "NA": name}).rename(columns={"area": name}).drop(columns="id")
 
     rows, prior = renamed(loans()), Prior(rules=[Rule({name: name}, {name: 0.5})])
-    model = PriorClassifier(prior=prior, positive=name, costs={name: {"good": 1}, "other": {name: 90}}, **QUICK).fit(*split(rows))
+    model = PriorClassifier(
+        prior=prior, positive=name, costs={name: {"good": 1}, "other": {name: 90}}, **QUICK
+    ).fit(*split(rows))
     model.save(tmp_path / "model")
     rows.to_csv(tmp_path / "rows.csv", index=False)
-    assert f'always choosing "{name}"' in succeed("evaluate", tmp_path / "model", tmp_path / "rows.csv", "--report", tmp_path / "r.html").out
+    assert (
+        f'always choosing "{name}"'
+        in succeed("evaluate", tmp_path / "model", tmp_path / "rows.csv", "--report", tmp_path / "r.html").out
+    )
     assert f"{name} is {name}" in succeed("inspect", tmp_path / "model").out
-    assert f"decisions  {name} " in succeed("score", tmp_path / "model", tmp_path / "rows.csv", "--out", tmp_path / "out.csv").out
+    assert (
+        f"decisions  {name} "
+        in succeed("score", tmp_path / "model", tmp_path / "rows.csv", "--out", tmp_path / "out.csv").out
+    )
 
     page = (tmp_path / "r.html").read_text()
     assert "<script" not in page

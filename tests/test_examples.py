@@ -28,7 +28,9 @@ def test_the_demo_saves_against_a_threshold_and_names_its_report(tmp_path):
 
 
 def test_mushrooms():
-    assert list(example("mushrooms")["main"]().values()) == pytest.approx([0.60, 0.92, 0.51, 0.91, 0.485, 0.744, 0.225], abs=0.006)
+    assert list(example("mushrooms")["main"]().values()) == pytest.approx(
+        [0.60, 0.92, 0.51, 0.91, 0.485, 0.744, 0.225], abs=0.006
+    )
 
 
 def test_leaf_calibration(tmp_path):
@@ -41,7 +43,10 @@ def test_leaf_calibration(tmp_path):
 
 
 def test_ring():
-    assert list(example("ring")["main"]().values()) == [pytest.approx(0.5, abs=0.07), pytest.approx(0.97, abs=0.015)]
+    assert list(example("ring")["main"]().values()) == [
+        pytest.approx(0.5, abs=0.07),
+        pytest.approx(0.97, abs=0.015),
+    ]
 
 
 def test_wage():
@@ -71,6 +76,8 @@ def test_every_job_file_runs(tmp_path):
     example("synthetic")["main"](30_000, jobs / "out/synthetic")
     for job in jobs.glob("*.toml"):
         succeed("tune" if "[tune]" in job.read_text() else "run", job)
-    assert pd.read_csv(jobs / "out/mushrooms.csv").query("odor == 'musty'").p_poisonous.mean() == pytest.approx(0.92, abs=0.006)
+    assert pd.read_csv(jobs / "out/mushrooms.csv").query(
+        "odor == 'musty'"
+    ).p_poisonous.mean() == pytest.approx(0.92, abs=0.006)
     assert len(pd.read_parquet(jobs / "out/synthetic/scores")) == 30_000
     subprocess.run(["bash", "-n", jobs / "dask_cuda.slurm"], check=True)

@@ -44,8 +44,21 @@ def _stand_in_only(gpu):
 @pytest.mark.parametrize(
     ("model", "target"),
     [
-        (PriorClassifier(prior=Prior(column="last_year", negative_rate=0.5), positive="bad", costs=COSTS, variants=2), y),
-        (PriorClassifier(prior=Prior(rules=[Rule({"area": "NA"}, {"badTrue": 0.5})]), densities={"age": "poisson", "income": "auto"}, variants=2, variant_scale=0.2), y + (X.age > 50).astype(str)),
+        (
+            PriorClassifier(
+                prior=Prior(column="last_year", negative_rate=0.5), positive="bad", costs=COSTS, variants=2
+            ),
+            y,
+        ),
+        (
+            PriorClassifier(
+                prior=Prior(rules=[Rule({"area": "NA"}, {"badTrue": 0.5})]),
+                densities={"age": "poisson", "income": "auto"},
+                variants=2,
+                variant_scale=0.2,
+            ),
+            y + (X.age > 50).astype(str),
+        ),
         (PriorRegressor(task="tweedie", prior=Prior(exposure="amount")), BAD),
     ],
 )
@@ -53,17 +66,34 @@ def test_a_model_trained_on_either_device_scores_the_same_on_both(model, target,
     model.set_params(**TINY, device="cuda").fit(X, target, groups=X.age).save(tmp_path / "model")
     on_cpu = gpuprior.load(tmp_path / "model", device="cpu")
     pd.testing.assert_frame_equal(model.decide(X), on_cpu.decide(X), atol=1e-5)
-    found, expected = ({name: value for name, value in own.evaluate(X, target).items() if isinstance(value, float)} for own in (model, on_cpu))
+    found, expected = (
+        {name: value for name, value in own.evaluate(X, target).items() if isinstance(value, float)}
+        for own in (model, on_cpu)
+    )
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-3)
 
 
 def test_cupy_in_gives_cupy_out_with_no_trip_through_the_host():
     costs = {"approve": {1: "3", 0: -20}, "reject": {}}
-    model = PriorClassifier(prior=Prior(column=2), costs=costs, **TINY, variants=2, variant_scale=0.1).fit(move(ARRAY, "cuda"), move(BAD, "cuda"))
+    model = PriorClassifier(prior=Prior(column=2), costs=costs, **TINY, variants=2, variant_scale=0.1).fit(
+        move(ARRAY, "cuda"), move(BAD, "cuda")
+    )
     rows = move(ARRAY, "cuda")
     standin.downloads.clear()
     decided = model.decide(rows)
-    results = [*decided.values(), *(call(rows) for call in (model.predict, model.predict_proba, model.predict_margin, model.apply, model.transform))]
+    results = [
+        *decided.values(),
+        *(
+            call(rows)
+            for call in (
+                model.predict,
+                model.predict_proba,
+                model.predict_margin,
+                model.apply,
+                model.transform,
+            )
+        ),
+    ]
     assert {device_of(result) for result in results} == {"cuda"}
     assert standin.downloads == []
     on_cpu = model.set_params(device="cpu").decide(ARRAY)
@@ -72,13 +102,20 @@ def test_cupy_in_gives_cupy_out_with_no_trip_through_the_host():
 
 
 def test_tuning_runs_on_the_device():
-    model = PriorClassifier(**TINY, calibration="none", device="cuda").tune(X, y, {"n_estimators": [1, 3]}, repeats=2)
+    model = PriorClassifier(**TINY, calibration="none", device="cuda").tune(
+        X, y, {"n_estimators": [1, 3]}, repeats=2
+    )
     assert [np.isfinite(row["mean"]) for row in model.tuning_] == [True, True]
 
 
 def test_files_score_the_same_on_the_device(workspace):
     for device in ("cpu", "cuda"):
-        assert f"on {device}" in succeed("score", "loans.gpuprior", "new.csv", "--out", f"{device}.parquet", "--device", device).out
+        assert (
+            f"on {device}"
+            in succeed(
+                "score", "loans.gpuprior", "new.csv", "--out", f"{device}.parquet", "--device", device
+            ).out
+        )
     pd.testing.assert_frame_equal(pd.read_parquet("cuda.parquet"), pd.read_parquet("cpu.parquet"), atol=1e-3)
 
 
@@ -142,7 +179,12 @@ class DataFrame:
     ndim = 2
 
     def __init__(self, columns):
-        self.host = pd.DataFrame({name: own.host if isinstance(own, Series) else standin.unwrap(own) for name, own in columns.items()})
+        self.host = pd.DataFrame(
+            {
+                name: own.host if isinstance(own, Series) else standin.unwrap(own)
+                for name, own in columns.items()
+            }
+        )
         self.columns, self.index = self.host.columns, self.host.index
 
     def __len__(self):
@@ -179,7 +221,9 @@ def test_the_lines_around_cudf_keep_rows_on_the_device(workspace, monkeypatch):
     pd.testing.assert_frame_equal(decided.host, expected, atol=1e-3, check_dtype=False)
 
     rows.to_parquet("rows.parquet", row_group_size=40)
-    succeed("score", "loans.gpuprior", "rows.parquet", "--out", "out.parquet", "--keep", "id", "--device", "cuda")
+    succeed(
+        "score", "loans.gpuprior", "rows.parquet", "--out", "out.parquet", "--keep", "id", "--device", "cuda"
+    )
     assert read == [[0], [1]]
     pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), rows[["id"]].join(expected), atol=1e-3)
 
@@ -193,10 +237,14 @@ def test_the_lines_around_cuml_give_it_device_arrays_with_int32_indices(monkeypa
 
     def regression(*, C, max_iter, tol, output_type):
         twin = gpuprior.stages.solvers._regression("sklearn", 1 / C)
-        return SimpleNamespace(fit=lambda X, y, sample_weight: twin.fit(X, *standin.unwrap((y, sample_weight))))
+        return SimpleNamespace(
+            fit=lambda X, y, sample_weight: twin.fit(X, *standin.unwrap((y, sample_weight)))
+        )
 
     install(monkeypatch, "cupyx.scipy.sparse", csr_matrix=csr_matrix)
     install(monkeypatch, "cuml", LogisticRegression=regression)
     options = TINY | {"learning_rate": 0.01, "device": "cuda"}
-    cuml, twin = (PriorClassifier(**options, solver=name).fit(X, y).predict_proba(X) for name in ("cuml", "sklearn"))
+    cuml, twin = (
+        PriorClassifier(**options, solver=name).fit(X, y).predict_proba(X) for name in ("cuml", "sklearn")
+    )
     np.testing.assert_allclose(cuml, twin)

@@ -48,7 +48,10 @@ SAVED = {
     "upper-case names": lambda rows: text(rows.rename(columns=str.upper)).encode(),
     "mixed-case classes": lambda rows: text(rows).replace(",good", ",GOOD", 20).encode(),
     "whole floats": lambda rows: text(rows.astype({"age": float})).encode(),
-    **{f"missing as {mark}": lambda rows, mark=mark: text(rows, na_rep=mark).encode() for mark in ("?", "NA", "NaN", "null", " ")},
+    **{
+        f"missing as {mark}": lambda rows, mark=mark: text(rows, na_rep=mark).encode()
+        for mark in ("?", "NA", "NaN", "null", " ")
+    },
 }
 
 
@@ -103,21 +106,31 @@ def test_na_and_none_are_categories_and_kept_columns_come_out_as_they_went_in(wo
     keep = [word for name in kept for word in ("--keep", name)]
     pd.testing.assert_frame_equal(scores("rows.parquet", *keep)[kept], rows[kept])
     succeed("score", "loans.gpuprior", "rows.csv", "--out", "out.csv", *keep)
-    pd.testing.assert_frame_equal(pd.read_csv("out.csv", dtype=str, keep_default_na=False)[kept], rows[kept].astype(str))
+    pd.testing.assert_frame_equal(
+        pd.read_csv("out.csv", dtype=str, keep_default_na=False)[kept], rows[kept].astype(str)
+    )
 
 
 def test_formulas_are_escaped_in_csv_but_numbers_and_parquet_are_not(workspace):
     notes = ["=1+1", "@SUM(A1)", "-2+3", "+cmd|x", "\t=1", "+4930123", "-5", "-1e3", "-", "plain"]
     ROWS[:10].assign(**{"=note": notes}).to_parquet("rows.parquet")
-    assert "6 cells" in succeed("score", "loans.gpuprior", "rows.parquet", "--out", "out.csv", "--keep", "=note").err
-    assert pd.read_csv("out.csv", dtype=str)["'=note"].tolist() == [f"'{note}" for note in notes[:5]] + notes[5:]
+    assert (
+        "6 cells"
+        in succeed("score", "loans.gpuprior", "rows.parquet", "--out", "out.csv", "--keep", "=note").err
+    )
+    assert (
+        pd.read_csv("out.csv", dtype=str)["'=note"].tolist() == [f"'{note}" for note in notes[:5]] + notes[5:]
+    )
     assert scores("rows.parquet", "--keep", "=note")["=note"].tolist() == notes
 
 
 def test_training_keeps_letter_cases_apart_and_an_ambiguous_one_is_unseen(caplog):
     X = pd.DataFrame({"grade": ["ab", "AB", "c"] * 50})
     model = PriorClassifier(**QUICK).fit(X, X.grade == "AB")
-    np.testing.assert_array_equal(model.transform(pd.DataFrame({"grade": ["AB", "ab", "Ab", "C", None]}))[:, 0], [0, 1, np.nan, 2, np.nan])
+    np.testing.assert_array_equal(
+        model.transform(pd.DataFrame({"grade": ["AB", "ab", "Ab", "C", None]}))[:, 0],
+        [0, 1, np.nan, 2, np.nan],
+    )
     assert '1 unseen categories count as missing, in "grade"' in caplog.text
 
 
@@ -129,12 +142,30 @@ def test_a_numeric_category_is_the_same_however_it_is_typed():
     np.testing.assert_array_equal(model.transform(X.astype(float).astype(str)), model.transform(X))
 
 
-DAYS = [dt.date(2024, 1, 1) + dt.timedelta(int(day)) for day in np.random.default_rng(0).integers(0, 360, 400)]
+DAYS = [
+    dt.date(2024, 1, 1) + dt.timedelta(int(day)) for day in np.random.default_rng(0).integers(0, 360, 400)
+]
 
 
-@pytest.mark.parametrize("form", ["%Y-%m-%d", "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%b-%y", "%B %d, %Y", "%Y-%m-%dT00:00:00Z", "%m/%d/%y 00:00"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y-%m-%d",
+        "%Y/%m/%d",
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d.%m.%Y",
+        "%d-%b-%y",
+        "%B %d, %Y",
+        "%Y-%m-%dT00:00:00Z",
+        "%m/%d/%y 00:00",
+    ],
+)
 def test_dates_are_dates_in_any_spelling(form):
-    typed, spelt = pd.DataFrame({"day": pd.to_datetime(DAYS)}), pd.DataFrame({"day": [day.strftime(form) for day in DAYS]})
+    typed, spelt = (
+        pd.DataFrame({"day": pd.to_datetime(DAYS)}),
+        pd.DataFrame({"day": [day.strftime(form) for day in DAYS]}),
+    )
     late = typed.day.dt.month > 6
     for trained_on in (typed, spelt):
         model = PriorClassifier(**QUICK).fit(trained_on, late)
@@ -148,12 +179,16 @@ def test_a_date_that_could_be_read_two_ways_is_not_guessed(workspace):
     succeed("train", "job.toml")
     rows[:2].assign(day=["01/02/2024", "03/09/2024"]).to_csv("unclear.csv", index=False)
     rows[:2].assign(day=["2024-02-01", "2024-09-03"]).to_csv("clear.csv", index=False)
-    assert '--date-format "%d/%m/%Y"' in refusal("score", "loans.gpuprior", "unclear.csv", "--out", "out.parquet")
+    assert '--date-format "%d/%m/%Y"' in refusal(
+        "score", "loans.gpuprior", "unclear.csv", "--out", "out.parquet"
+    )
     pd.testing.assert_frame_equal(scores("unclear.csv", "--date-format", "%d/%m/%Y"), scores("clear.csv"))
 
 
 def test_large_values_close_together_and_infinities_survive_float32():
-    X = pd.DataFrame({"second": 1_700_000_000 + np.arange(400) % 100, "ratio": np.where(np.arange(400) % 7, 1.0, np.inf)})
+    X = pd.DataFrame(
+        {"second": 1_700_000_000 + np.arange(400) % 100, "ratio": np.where(np.arange(400) % 7, 1.0, np.inf)}
+    )
     for target in (X.second % 100 >= 37, X.ratio > 1):
         assert PriorClassifier(**QUICK).fit(X, target).score(X, target) == 1
 
@@ -174,12 +209,35 @@ def test_parquets_types_all_train_and_score(workspace):
     }
     table = pa.table({**loans(400), **odd})
     pq.write_table(table, "train.parquet")
-    assert 'empty in training: "nothing"' in succeed("train", "job.toml", "--set", "data.train=train.parquet").err
-    kinds = {own["name"]: own["kind"] for own in json.loads(succeed("inspect", "loans.gpuprior", "--json").out)["features"]}
-    assert [kinds[name] for name in list(odd)[:-1]] == ["number", "category", "category", "time", "time", "time", "category", "category", "number"]
+    assert (
+        'empty in training: "nothing"'
+        in succeed("train", "job.toml", "--set", "data.train=train.parquet").err
+    )
+    kinds = {
+        own["name"]: own["kind"]
+        for own in json.loads(succeed("inspect", "loans.gpuprior", "--json").out)["features"]
+    }
+    assert [kinds[name] for name in list(odd)[:-1]] == [
+        "number",
+        "category",
+        "category",
+        "time",
+        "time",
+        "time",
+        "category",
+        "category",
+        "number",
+    ]
     whole = scores("train.parquet", *(word for name in odd for word in ("--keep", name)))
-    assert pq.read_table("out.parquet").select(list(odd)).equals(pq.read_table("train.parquet").select(list(odd)))
-    pq.write_table(pa.table({**loans(400), **odd, **dict.fromkeys(["age", "area", "date"], odd["nothing"])}), "holes.parquet")
+    assert (
+        pq.read_table("out.parquet")
+        .select(list(odd))
+        .equals(pq.read_table("train.parquet").select(list(odd)))
+    )
+    pq.write_table(
+        pa.table({**loans(400), **odd, **dict.fromkeys(["age", "area", "date"], odd["nothing"])}),
+        "holes.parquet",
+    )
     assert len(scores("holes.parquet")) == len(whole)
 
 
@@ -201,15 +259,27 @@ def test_folders_named_key_equals_value_give_a_column(workspace):
 
 def test_ids_and_free_text_are_left_out_and_a_huge_vocabulary_is_cut(caplog):
     count = np.arange(120_000)
-    X = pd.DataFrame({"customer_id": count, "note": count.astype(str).astype(object) + " said", "shop": np.where(count % 3, count % 2000, count).astype(str), "x": count % 2})
+    X = pd.DataFrame(
+        {
+            "customer_id": count,
+            "note": count.astype(str).astype(object) + " said",
+            "shop": np.where(count % 3, count % 2000, count).astype(str),
+            "x": count % 2,
+        }
+    )
     model = PriorClassifier(**QUICK | {"n_estimators": 2}).fit(X, X.x)
     assert 'ids or free text: "note", "customer_id"' in caplog.text
-    assert [(own["name"], len(own["levels"])) for own in model.inspect()["features"]] == [("shop", 1024), ("x", 0)]
+    assert [(own["name"], len(own["levels"])) for own in model.inspect()["features"]] == [
+        ("shop", 1024),
+        ("x", 0),
+    ]
     assert model.inspect()["rounds"] == [2]  # one fold, above 100,000 rows
 
 
 def test_unseen_categories_and_shifts_are_reported_and_summarised(workspace):
-    ROWS.assign(area=ROWS.area.replace("north", "east"), income=np.nan, age=ROWS.age + 30, last_year=np.nan).to_csv("moved.csv", index=False)
+    ROWS.assign(
+        area=ROWS.area.replace("north", "east"), income=np.nan, age=ROWS.age + 30, last_year=np.nan
+    ).to_csv("moved.csv", index=False)
     notices = succeed("score", "loans.gpuprior", "moved.csv", "--out", "out.csv").err
     assert all(f'Column "{name}" has shifted' in notices for name in ("area", "income", "age"))
     assert "300 rows have a missing prior" in notices
@@ -217,7 +287,13 @@ def test_unseen_categories_and_shifts_are_reported_and_summarised(workspace):
     assert summary["columns"]["area"]["unseen"] == pytest.approx((ROWS.area == "north").mean())
     assert summary["columns"]["age"]["out_of_range"] == pytest.approx((ROWS.age > 49).mean())
     assert summary["columns"]["income"]["training"]["missing"] == pytest.approx(loans().income.isna().mean())
-    assert summary["decisions"] == pd.read_csv("out.csv").decision.value_counts().reindex(["approve", "reject"], fill_value=0).to_dict()
+    assert (
+        summary["decisions"]
+        == pd.read_csv("out.csv")
+        .decision.value_counts()
+        .reindex(["approve", "reject"], fill_value=0)
+        .to_dict()
+    )
     assert "shifted" not in succeed("score", "loans.gpuprior", "new.csv", "--out", "calm.csv").err
 
 
@@ -241,12 +317,18 @@ LABELS = st.text(min_size=1, max_size=6).filter(lambda label: label == label.str
 
 
 @settings(max_examples=60)
-@given(st.lists(LABELS, min_size=1, max_size=6, unique=True), st.lists(st.tuples(st.integers(0, 6), st.floats(width=32)), max_size=20), st.sampled_from(["{}", " {} "]))
+@given(
+    st.lists(LABELS, min_size=1, max_size=6, unique=True),
+    st.lists(st.tuples(st.integers(0, 6), st.floats(width=32)), max_size=20),
+    st.sampled_from(["{}", " {} "]),
+)
 def test_the_encoder_gives_back_any_label_and_any_number_from_text(levels, rows, padding):
     schema = Schema((Feature("label", "category", tuple(levels)), Feature("number")), ("label", "number"))
     labels = [padding.format(levels[code]) if code < len(levels) else None for code, _ in rows]
     numbers = [padding.format(repr(number)) for _, number in rows]
-    table = as_table(pa.table({"number": pa.array(numbers, pa.string()), "label": pa.array(labels, pa.string())}))
+    table = as_table(
+        pa.table({"number": pa.array(numbers, pa.string()), "label": pa.array(labels, pa.string())})
+    )
     matrix, unseen = schema.encode(table, "cpu")
     np.testing.assert_array_equal(matrix[0], [code if code < len(levels) else np.nan for code, _ in rows])
     np.testing.assert_array_equal(matrix[1], [number for _, number in rows])

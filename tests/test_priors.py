@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from loans import QUICK, loans, split
-from scipy.special import expit, logit, softmax
+from scipy.special import expit, softmax
 from sklearn.metrics import log_loss
 
 from gpuprior import InputError, Prior, PriorClassifier, Rule
@@ -30,12 +30,16 @@ def test_the_slope_says_how_far_the_data_trusts_a_prior():
 def test_a_margin_is_taken_exactly_as_given():
     model = fit(Prior(margin="last_year"))
     np.testing.assert_array_equal(model.base_margin(NEW), NEW.last_year)
-    np.testing.assert_allclose(model.predict_margin(NEW.assign(last_year=NEW.last_year + 1)), model.predict_margin(NEW) + 1)
+    np.testing.assert_allclose(
+        model.predict_margin(NEW.assign(last_year=NEW.last_year + 1)), model.predict_margin(NEW) + 1
+    )
     np.testing.assert_allclose(model.predict_proba(NEW)[:, 0], expit(model.predict_margin(NEW)))
 
 
 def test_a_column_may_name_the_class_that_it_speaks_of():
-    flipped = fit(Prior(column={"bad": "last_year"}), positive=None, n_estimators=1, learning_rate=1e-9, **UNCALIBRATED)
+    flipped = fit(
+        Prior(column={"bad": "last_year"}), positive=None, n_estimators=1, learning_rate=1e-9, **UNCALIBRATED
+    )
     plain = fit(Prior(column="last_year"), n_estimators=1, learning_rate=1e-9, **UNCALIBRATED)
     np.testing.assert_allclose(flipped.predict_proba(NEW), plain.predict_proba(NEW), atol=1e-4)
 
@@ -69,7 +73,9 @@ def test_negative_rate_restores_the_populations_probabilities():
     for prior in ({}, {"column": "last_year"}):
         model = fit(Prior(negative_rate=0.2, **prior), rows[kept], target[kept])
         assert model.evaluate(NEW, NEW_Y)["observed_over_expected"] == pytest.approx(1, abs=0.05)
-    ruled = fit(Prior(negative_rate=0.2, rules=[Rule({"area": "west"}, 0.9, np.inf)]), rows[kept], target[kept])
+    ruled = fit(
+        Prior(negative_rate=0.2, rules=[Rule({"area": "west"}, 0.9, np.inf)]), rows[kept], target[kept]
+    )
     np.testing.assert_allclose(expit(ruled.base_margin(NEW.assign(area="west"))), 0.9)
     for held in (np.ones(len(NEW), bool), (NEW_Y == "bad") | (np.arange(len(NEW)) % 5 == 0)):
         model = PriorClassifier(prior=Prior(negative_rate=0.2), positive="bad", **QUICK)
@@ -81,14 +87,18 @@ def three_classes(rows):
     rng = np.random.default_rng(0)
     known, x = rng.normal(0, 1.5, (rows, 3)), rng.normal(size=rows)
     labels = (known + np.outer(x, [1, 0, -1]) + rng.gumbel(size=(rows, 3))).argmax(axis=1)
-    return pd.DataFrame(softmax(known, axis=1), columns=["pa", "pb", "pc"]).assign(x=x), np.array(list("abc"))[labels]
+    return pd.DataFrame(softmax(known, axis=1), columns=["pa", "pb", "pc"]).assign(x=x), np.array(
+        list("abc")
+    )[labels]
 
 
 def test_several_classes_take_a_column_each_or_a_rule():
     rows, labels = three_classes(3000)
     model = fit(Prior(column={"c": "pc", "a": "pa", "b": "pb"}), rows, labels, positive=None)
     assert log_loss(labels, model.predict_proba(rows)) < log_loss(labels, rows[["pa", "pb", "pc"]]) - 0.05
-    ruled = fit(Prior(rules=[Rule({"x": {"above": 9}}, {"b": 0.6})]), rows, labels, positive=None, **UNCALIBRATED)
+    ruled = fit(
+        Prior(rules=[Rule({"x": {"above": 9}}, {"b": 0.6})]), rows, labels, positive=None, **UNCALIBRATED
+    )
     believed = softmax(ruled.base_margin(rows.assign(x=10))[0])
     assert believed[1] == pytest.approx(0.6)
     assert believed[0] / believed[2] == pytest.approx((labels == "a").sum() / (labels == "c").sum())
@@ -101,7 +111,9 @@ def test_our_objective_grows_the_trees_that_base_margin_does(monkeypatch, classe
     found = []
     for forgets in (False, True):
         monkeypatch.setattr(margins, "_FORGETS_MARGINS", forgets)
-        model = PriorClassifier(prior=prior, **QUICK, **UNCALIBRATED, xgb_params={"subsample": 1, "colsample_bynode": 1})
+        model = PriorClassifier(
+            prior=prior, **QUICK, **UNCALIBRATED, xgb_params={"subsample": 1, "colsample_bynode": 1}
+        )
         model.fit(rows, labels if classes == 3 else labels == "a", sample_weight=1 + np.arange(800) % 3)
         found.append(model.predict_proba(rows))
     assert np.abs(found[0] - found[1]).mean() < (1e-4 if classes == 2 else 0.02)
@@ -114,7 +126,15 @@ def test_a_plainly_positive_class_need_not_be_named(labels):
     assert model.inspect()["prior"]["slope"] > 0.5
 
 
-@pytest.mark.parametrize("prior", [Prior(column="last_year"), Prior(margin="last_year"), Prior(negative_rate=0.5), Prior(rules=[Rule({"area": "NA"}, 0.9)])])
+@pytest.mark.parametrize(
+    "prior",
+    [
+        Prior(column="last_year"),
+        Prior(margin="last_year"),
+        Prior(negative_rate=0.5),
+        Prior(rules=[Rule({"area": "NA"}, 0.9)]),
+    ],
+)
 def test_the_positive_class_is_never_guessed(prior):
     with pytest.raises(InputError, match="Set positive"):
         fit(prior, positive=None)
@@ -123,7 +143,11 @@ def test_the_positive_class_is_never_guessed(prior):
 @pytest.mark.parametrize(
     ("prior", "value", "message"),
     [
-        (Prior(column="last_year"), 1.7, r'row 5: prior column "last_year" is 1\.7, but a probability lies between 0 and 1'),
+        (
+            Prior(column="last_year"),
+            1.7,
+            r'row 5: prior column "last_year" is 1\.7, but a probability lies between 0 and 1',
+        ),
         (Prior(margin="last_year"), np.nan, r'row 5: prior margin "last_year" is missing \(NaN\)'),
         (Prior(margin="last_year"), np.inf, 'prior margin "last_year" is inf'),
     ],
@@ -157,8 +181,9 @@ def test_a_prior_that_makes_no_sense_is_explained(prior, message):
 
 
 def test_early_stopping_watches_the_loss_with_the_prior_in_it():
+    """The trees must undo the margin here, which looks like harm to a watcher that leaves it out."""
     rng = np.random.default_rng(0)
-    truth = rng.uniform(0.02, 0.98, 3000)
-    rows = pd.DataFrame({"copy": truth, "margin": logit(truth)})
-    model = fit(Prior(margin="margin"), rows, rng.random(3000) < truth, positive=None, n_estimators=200, learning_rate=0.05)
-    assert np.median(model.inspect()["rounds"]) < 15
+    x = rng.normal(size=3000)
+    rows, target = pd.DataFrame({"x": x, "margin": 2 * x}), rng.random(3000) < 0.5
+    model = fit(Prior(margin="margin"), rows, target, positive=None, n_estimators=200, calibration="none")
+    assert log_loss(target, model.predict_proba(rows)) < 0.72

@@ -44,10 +44,17 @@ def test_a_second_run_does_only_what_is_missing_or_damaged(rows):
     Path("scores/part-000003.parquet").unlink()
     Path("scores/part-000007.parquet").write_bytes(b"PAR1")
     succeed(*SCORE)
-    assert {name for name, stamp in stamps().items() if stamp != before[name]} == {"part-000003.parquet", "part-000007.parquet"}
+    assert {name for name, stamp in stamps().items() if stamp != before[name]} == {
+        "part-000003.parquet",
+        "part-000007.parquet",
+    }
     pd.testing.assert_frame_equal(pd.read_parquet("scores"), rows)
     resumed = json.loads(Path("scores/_summary.json").read_text())
-    assert (resumed["rows_reused"], resumed["decisions"], resumed["columns"]) == (800, summary["decisions"], summary["columns"])
+    assert (resumed["rows_reused"], resumed["decisions"], resumed["columns"]) == (
+        800,
+        summary["decisions"],
+        summary["columns"],
+    )
 
 
 @pytest.mark.parametrize("what", ["model", "costs", "input", "variants"])
@@ -90,17 +97,28 @@ def test_thousands_of_tiny_files_make_few_parts(workspace):
     assert (len(stamps()), len(pd.read_parquet("scores"))) == (1, 2400)
 
 
-@pytest.mark.parametrize(("stop", "options"), [(signal.SIGKILL, ["--cluster", "local", "--workers", "2"]), (signal.SIGTERM, []), (signal.SIGINT, [])])
+@pytest.mark.parametrize(
+    ("stop", "options"),
+    [(signal.SIGKILL, ["--cluster", "local", "--workers", "2"]), (signal.SIGTERM, []), (signal.SIGINT, [])],
+)
 def test_after_the_job_is_stopped_a_second_run_has_every_row_once(workspace, stop, options):
     rows = loans(500_000)
     rows.to_parquet("rows.parquet", row_group_size=1 << 15)
     score = [*SCORE, "--variants", "60"]
-    with subprocess.Popen([*COMMAND, *score, *options], start_new_session=True, stderr=subprocess.PIPE, text=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as job:
+    with subprocess.Popen(
+        [*COMMAND, *score, *options],
+        start_new_session=True,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as job:
         while not stamps() and job.poll() is None:
             time.sleep(0.005)
         os.killpg(job.pid, stop)
         notices = job.stderr.read()
-    assert stop == signal.SIGKILL or (job.returncode == 1 and "Stopped" in notices and "Traceback" not in notices)
+    assert stop == signal.SIGKILL or (
+        job.returncode == 1 and "Stopped" in notices and "Traceback" not in notices
+    )
     assert not Path("scores/_SUCCESS").exists()
     succeed(*score)
     np.testing.assert_array_equal(pd.read_parquet("scores").id, rows.id)
@@ -110,8 +128,15 @@ def test_after_the_job_is_stopped_a_second_run_has_every_row_once(workspace, sto
 
 def peak_memory(*args):
     """In a fresh grandchild, since a child starts with its parent's peak."""
-    measure = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-    return int(subprocess.run([sys.executable, "-c", measure, *COMMAND, *args], check=True, capture_output=True).stdout.split()[-1])
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    return int(
+        subprocess.run(
+            [sys.executable, "-c", measure, *COMMAND, *args], check=True, capture_output=True
+        ).stdout.split()[-1]
+    )
 
 
 @pytest.mark.parametrize(("form", "out"), [("parquet", "scores"), ("csv", "scores.parquet")])
@@ -120,7 +145,22 @@ def test_ten_times_the_rows_need_no_more_memory(workspace, form, out):
     for copies in (1, 10):
         write = pa.parquet.write_table if form == "parquet" else pyarrow.csv.write_csv
         write(pa.concat_tables([rows] * copies), f"rows.{form}")
-        peaks.append(peak_memory("score", "loans.gpuprior", f"rows.{form}", "--out", out, "--overwrite", "--keep", "id", "--device", "cpu", "--workers", "2"))
+        peaks.append(
+            peak_memory(
+                "score",
+                "loans.gpuprior",
+                f"rows.{form}",
+                "--out",
+                out,
+                "--overwrite",
+                "--keep",
+                "id",
+                "--device",
+                "cpu",
+                "--workers",
+                "2",
+            )
+        )
     Path(f"rows.{form}").unlink()
     assert peaks[1] < 1.25 * peaks[0]
 
@@ -132,7 +172,12 @@ def bucket(monkeypatch):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    dummies = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1"}
+    dummies = {
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
     for name, value in {**dummies, "AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
@@ -146,7 +191,16 @@ def test_input_output_and_models_can_be_on_s3(rows, bucket):
     for name in ("job.toml", "train.csv", "rows.parquet"):
         bucket.put(name, f"bank/{name}")
     succeed("train", "s3://bank/job.toml", "--device", "cpu")
-    score = ["score", "s3://bank/loans.gpuprior", "s3://bank/r*.parquet", "--keep", "id", "--device", "cpu", "--out"]
+    score = [
+        "score",
+        "s3://bank/loans.gpuprior",
+        "s3://bank/r*.parquet",
+        "--keep",
+        "id",
+        "--device",
+        "cpu",
+        "--out",
+    ]
     succeed(*score, "s3://bank/scores")
     bucket.rm(["bank/scores/_SUCCESS", "bank/scores/part-000002.parquet"])
     assert "rows reused  900" in succeed(*score, "s3://bank/scores").out

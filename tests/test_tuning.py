@@ -12,7 +12,9 @@ X, y = split(loans())
 
 
 def tuned(grid, **options):
-    return PriorClassifier(prior=Prior(column="last_year"), positive="bad", **QUICK).tune(X, y, grid, repeats=4, **options)
+    return PriorClassifier(prior=Prior(column="last_year"), positive="bad", **QUICK).tune(
+        X, y, grid, repeats=4, **options
+    )
 
 
 @pytest.mark.parametrize("resampling", ["bootstrap", "kfold"])
@@ -23,7 +25,10 @@ def test_smaller_tree_counts_are_prefixes_of_one_forest(resampling, monkeypatch)
     model = tuned({"n_estimators": [5, 20, 300]}, resampling=resampling)
     assert grown[:4] == [300] * 4
     assert set(grown[4:]) == {20}
-    assert (model.tuning_[0]["mean"], model.tuning_[0]["standard_error"]) == (alone["mean"], alone["standard_error"])
+    assert (model.tuning_[0]["mean"], model.tuning_[0]["standard_error"]) == (
+        alone["mean"],
+        alone["standard_error"],
+    )
     assert [row["best"] for row in model.tuning_] == [False, True, False]
 
 
@@ -37,19 +42,39 @@ def test_a_grid_may_hold_xgboosts_own_parameters_but_not_others():
 
 
 def test_the_command_prints_the_grid_and_saves_the_best_cell(workspace):
-    printed = succeed("tune", "job.toml", "--set", "tune.grid={max_depth=[1,2]}", "--set", "tune.repeats=3", "--set", "output.report=r.html").out
+    printed = succeed(
+        "tune",
+        "job.toml",
+        "--set",
+        "tune.grid={max_depth=[1,2]}",
+        "--set",
+        "tune.repeats=3",
+        "--set",
+        "output.report=r.html",
+    ).out
     assert "standard error" in printed
     assert printed.count("best") == succeed("inspect", "loans.gpuprior").out.count("best") == 1
     assert "The tuning grid" in (workspace / "r.html").read_text()
 
 
 def parts(target, key, cuts):
-    return Partitions([Rows(np.empty((0, len(t))), target=t, key=k, weight=np.ones(len(t))) for t, k in zip(np.split(target, cuts), np.split(key, cuts), strict=True)])
+    return Partitions(
+        [
+            Rows(np.empty((0, len(t))), target=t, key=k, weight=np.ones(len(t)))
+            for t, k in zip(np.split(target, cuts), np.split(key, cuts), strict=True)
+        ]
+    )
 
 
 def test_folds_are_stratified_and_ignore_the_partitioning():
-    target, key = np.random.default_rng(0).choice(3, 1000, p=[0.9, 0.09, 0.01]).astype(float), np.zeros(1000, np.uint64)
-    one, many = (np.concatenate([rows.fold for rows in folds.by_position(parts(target, key, cuts), 5, 3, 0).items]) for cuts in ([], [3, 3, 600]))
+    target, key = (
+        np.random.default_rng(0).choice(3, 1000, p=[0.9, 0.09, 0.01]).astype(float),
+        np.zeros(1000, np.uint64),
+    )
+    one, many = (
+        np.concatenate([rows.fold for rows in folds.by_position(parts(target, key, cuts), 5, 3, 0).items])
+        for cuts in ([], [3, 3, 600])
+    )
     np.testing.assert_array_equal(one, many)
     for label in range(3):
         assert np.ptp(np.bincount(one[target == label], minlength=5)) <= 2
@@ -60,7 +85,10 @@ def test_a_group_is_never_split_by_a_fold_or_a_bootstrap(groups):
     group = np.tile(np.arange(groups, dtype=np.uint64), 3)
     dealt = folds.by_group(parts(group.astype(float), group, [groups + 2]), 5, 0).items
     for resample in (folds.Fold(0), folds.Fold(4), folds.Bootstrap(1)):
-        training, held = ({*np.concatenate([side(rows).target for rows in dealt])} for side in (resample.training, resample.held_out))
+        training, held = (
+            {*np.concatenate([side(rows).target for rows in dealt])}
+            for side in (resample.training, resample.held_out)
+        )
         assert held
         assert not training & held
         assert len(training | held) == groups

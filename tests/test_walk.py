@@ -1,8 +1,10 @@
 """The kernels of both devices, against XGBoost and against plain NumPy."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,7 +123,9 @@ def test_variants_average_the_responses_of_moved_rows(device, rows, link, output
     matrix, prior = random_rows(4, forest, rows).T, rng.normal(size=(outputs, rows))
     steps = np.vstack([np.zeros(6), rng.normal(size=(3, 6)) * ~forest.categorical]).astype(np.float32)
     low, high = np.full(6, -1, np.float32), np.full(6, 1.2, np.float32)
-    moved = [np.clip(matrix + step[:, None], np.minimum(matrix, -1), np.maximum(matrix, high[0])) for step in steps]
+    moved = [
+        np.clip(matrix + step[:, None], np.minimum(matrix, -1), np.maximum(matrix, high[0])) for step in steps
+    ]
     expected = np.mean([inverse(prior + walk.sums(forest, copy)) for copy in moved], axis=0)
     found = walk.respond(forest, move(matrix, device), move(prior, device), link, Moves(steps, low, high))
     np.testing.assert_allclose(to_host(found), expected, rtol=1e-5, atol=1e-6)
@@ -142,6 +146,37 @@ def test_gather_and_scatter_multiply_by_the_one_hot_matrix(device, rows, kind):
 
 def test_the_cpu_kernels_also_hold_without_avx512(tmp_path):
     env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "cpu and (xgboosts or one_hot)"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        "cpu and (xgboosts or one_hot)",
+    ]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
+
+
+def test_compiled_kernels_are_kept_when_the_package_cannot_be_written_to(tmp_path):
+    package = shutil.copytree(
+        Path(walk.__file__).parents[1], tmp_path / "gpuprior", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    (package / "forest/__pycache__").touch()  # a file in the cache's place stops even root
+    script = (
+        "import numpy as np; from gpuprior.forest import cpu;"
+        "cpu.gather(np.zeros((1, 1), 'u1'), np.arange(2), np.zeros(1, 'i4'), np.ones(1), 1);"
+        "print(sum(cpu._gather.stats.cache_hits.values()))"
+    )
+    env = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"} | {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "HOME": str(tmp_path),
+    }
+    hits = [
+        subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True)
+        for _ in range(2)
+    ]
+    assert hits == ["0\n", "1\n"]

@@ -1,18 +1,45 @@
 """The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
 
+import atexit
+import gc
 import json
 import signal
 import sys
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 import gpuprior
 from gpuprior.cli import terminal
-from gpuprior.cli.options import Changes, CostsFile, Input, JobFile, Json, ModelFile, Overwrite, Shared, with_shared
+from gpuprior.cli.options import (
+    Changes,
+    CostsFile,
+    Input,
+    JobFile,
+    Json,
+    ModelFile,
+    Overwrite,
+    Shared,
+    with_shared,
+)
 from gpuprior.errors import InputError, ResourceError
 
-app = typer.Typer(help=gpuprior.__doc__, add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help=gpuprior.__doc__,
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+
+
+class _WithoutPandas:
+    """Scoring uses no pandas, but PyArrow imports it if it can, for a fifth of a small job's time."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
 
 
 @app.callback(invoke_without_command=True)
@@ -24,7 +51,11 @@ def _version(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 @app.command()
 @with_shared
-def demo(shared: Shared, folder: Annotated[str, typer.Argument(metavar="DIR")] = "gpuprior-demo", changes: Changes = None) -> None:
+def demo(
+    shared: Shared,
+    folder: Annotated[str, typer.Argument(metavar="DIR")] = "gpuprior-demo",
+    changes: Changes = None,
+) -> None:
     """Copy the bundled job and data to DIR, and run it."""
     from gpuprior.cli import jobs
     from gpuprior.cli.demo import lay_out
@@ -65,13 +96,19 @@ def score(
     shared: Shared,
     model: ModelFile,
     source: Input,
-    out: Annotated[str, typer.Option(metavar="PATH", help="A .parquet or .csv file, or a folder of Parquet parts.")],
-    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column to the output.")] = None,
+    out: Annotated[
+        str, typer.Option(metavar="PATH", help="A .parquet or .csv file, or a folder of Parquet parts.")
+    ],
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column to the output.")
+    ] = None,
     costs: CostsFile = None,
     variants: Annotated[int | None, typer.Option(help="Average over this many variants; 0 for none.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write probabilities and decisions for every row."""
+    if not shared.cluster and find_spec("cudf") is None:
+        sys.meta_path.insert(0, _WithoutPandas())
     from gpuprior.cli import models
     from gpuprior.data.files import Location, protect
     from gpuprior.data.sources import Source
@@ -91,8 +128,12 @@ def evaluate(
     costs: CostsFile = None,
     report: Annotated[str | None, typer.Option(metavar="FILE.html", help="Write the report here.")] = None,
     as_json: Json = False,
-    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The target, if not named as in training.")] = None,
-    weight: Annotated[str | None, typer.Option(metavar="COLUMN", help="The weights, if not named as in training.")] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The target, if not named as in training.")
+    ] = None,
+    weight: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The weights, if not named as in training.")
+    ] = None,
 ) -> None:
     """Measure a model on labelled rows."""
     from gpuprior import runs
@@ -103,7 +144,10 @@ def evaluate(
 
     fitted, rows = models.load(model, costs), Source.open(source, shared.dialect)
     if report:
-        protect(check_report_path(Location.of(report)), [Location.of(model), *(piece.file for piece in rows.files)])
+        protect(
+            check_report_path(Location.of(report)),
+            [Location.of(model), *(piece.file for piece in rows.files)],
+        )
     with shared.runner() as runner:
         result = runs.evaluate(fitted, rows, runner, models.device_for(runner, shared), target, weight)
     terminal.say(json.dumps(result, indent=2) if as_json else terminal.evaluation(result))
@@ -143,6 +187,8 @@ def doctor() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    gc.set_threshold(100_000)  # imports make many objects and no garbage
+    atexit.register(gc.freeze)  # nor need they be collected on the way out
     terminal.show_notices()
     try:
         app(prog_name="gpuprior")
@@ -151,6 +197,8 @@ def main() -> None:
         sys.exit(2 if isinstance(fault, InputError) else 1)
     except SystemExit as leaving:
         if leaving.code == 130:  # Typer's word for an interrupt
-            terminal.notice("Stopped. Scoring into a folder goes on from here if you run the same command again.")
+            terminal.notice(
+                "Stopped. Scoring into a folder goes on from here if you run the same command again."
+            )
             sys.exit(1)
         raise

@@ -17,7 +17,9 @@ def _files() -> dict[str, bytes]:
     packed = pa.py_buffer((BUNDLED / "bank_marketing.csv.gz").read_bytes())
     bank = pyarrow.csv.read_csv(pa.input_stream(packed, compression="gzip"))
     bank = bank.add_column(0, "client", pa.array(np.arange(1, len(bank) + 1)))
-    bank = bank.append_column("lost_interest", pa.array(np.maximum(bank["balance"].to_numpy() * INTEREST, 1).round(2)))
+    bank = bank.append_column(
+        "lost_interest", pa.array(np.maximum(bank["balance"].to_numpy() * INTEREST, 1).round(2))
+    )
     held_out = np.arange(len(bank)) % 5 == 0
     files = {"job.toml": (BUNDLED / "job.toml").read_bytes()}
     for name, rows in (("train.csv", ~held_out), ("test.csv", held_out)):
@@ -32,7 +34,10 @@ def lay_out(folder: str) -> str:
     files = {Location.of(folder) / name: content for name, content in _files().items()}
     for where, content in files.items():
         if where.exists() and where.read() != content:
-            raise InputError(f"{where} is not the demo's own. Name another folder, or run your version with `gpuprior run`.")
+            raise InputError(
+                f"{where} is not the demo's own. Name another folder, "
+                "or run your version with `gpuprior run`."
+            )
     for where, content in files.items():
         where.write(content)
     return next(iter(files)).url

@@ -12,7 +12,20 @@ from gpuprior.forest import simd
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import gpu_fault
 
-_MODULES = ("xgboost", "numpy", "numba", "pyarrow", "duckdb", "sklearn", "dask", "cupy", "dask_cuda", "cudf", "cuml", "s3fs")
+_MODULES = (
+    "xgboost",
+    "numpy",
+    "numba",
+    "pyarrow",
+    "duckdb",
+    "sklearn",
+    "dask",
+    "cupy",
+    "dask_cuda",
+    "cudf",
+    "cuml",
+    "s3fs",
+)
 
 
 def findings() -> Iterator[tuple[str, str]]:
@@ -29,11 +42,22 @@ def findings() -> Iterator[tuple[str, str]]:
         yield "GPUs", f"none usable: {fault}"
     else:
         runtime = import_module("cupy").cuda.runtime
-        yield "GPUs", ", ".join(runtime.getDeviceProperties(at)["name"].decode() for at in range(runtime.getDeviceCount()))
+        yield (
+            "GPUs",
+            ", ".join(
+                runtime.getDeviceProperties(at)["name"].decode() for at in range(runtime.getDeviceCount())
+            ),
+        )
     yield "device auto", "cpu, since no GPU is usable" if fault else "cuda"
     vectors = "AVX-512 permutes" if simd.CAN_PERMUTE else "scalar leaf lookups, for lack of AVX-512"
-    yield "kernels", f"bit-sliced Numba on {threads.cores()} threads, with {vectors}" if fault else "cupyx.jit"
-    yield "training", "XGBoost is built " + ("with CUDA" if xgboost.build_info()["USE_CUDA"] else "for the CPU only")
+    yield (
+        "kernels",
+        f"bit-sliced Numba on {threads.cores()} threads, with {vectors}" if fault else "cupyx.jit",
+    )
+    yield (
+        "training",
+        "XGBoost is built " + ("with CUDA" if xgboost.build_info()["USE_CUDA"] else "for the CPU only"),
+    )
     reason = "no GPU is usable" if fault else None if find_spec("cudf") else "cuDF is not installed"
     yield "Parquet reader", f"PyArrow, since {reason}" if reason else "cuDF"
     yield "CSV reader", "DuckDB"

@@ -27,23 +27,42 @@ def load(path: str, costs: str | None = None) -> Model:
 def device_for(runner: Runner, shared: Shared, asked: str | None = None) -> Device:
     asked = "cuda" if (shared.cluster, shared.device) == ("cuda", "auto") else asked or shared.device
     device = runner.device(asked)
-    why = f" No GPU is used: {gpu_fault()}." if (asked, device) == ("auto", "cpu") and not runner.remote else ""
+    why = (
+        f" No GPU is used: {gpu_fault()}." if (asked, device) == ("auto", "cpu") and not runner.remote else ""
+    )
     terminal.notice(f"Device: {device}, {runner}.{why}")
     return device
 
 
-def score(model: Model, source: Source, out: str, runner: Runner, device: Device, keep: Sequence[str], overwrite: bool) -> None:
+def score(
+    model: Model,
+    source: Source,
+    out: str,
+    runner: Runner,
+    device: Device,
+    keep: Sequence[str],
+    overwrite: bool,
+) -> None:
     where = Location.of(out)
     with terminal.progress(source.rows) as advance:
-        summary = batch.score(model, source, where, runner, device, keep=keep, overwrite=overwrite, advance=advance)
+        summary = batch.score(
+            model, source, where, runner, device, keep=keep, overwrite=overwrite, advance=advance
+        )
     for line in shift_notices(summary["columns"]):
         terminal.notice(line)
-    if unseen := {name: round(own["unseen"] * summary["rows"]) for name, own in summary["columns"].items() if own["unseen"]}:
+    if unseen := {
+        name: round(own["unseen"] * summary["rows"])
+        for name, own in summary["columns"].items()
+        if own["unseen"]
+    }:
         terminal.notice(f"{sum(unseen.values()):,} unseen categories count as missing, in {quoted(unseen)}.")
     if count := summary["rows_without_prior"]:
         terminal.notice(f"{count:,} rows have a missing prior, and start from the base rate.")
     if count := summary["cells_escaped"]:
-        terminal.notice(f"{count:,} cells that a spreadsheet would run as formulas were escaped with a leading apostrophe.")
+        terminal.notice(
+            f"{count:,} cells that a spreadsheet would run as formulas were escaped with a leading "
+            "apostrophe."
+        )
     terminal.say(terminal.scoring(summary, where, batch.summary_of(where)))
 
 
@@ -61,7 +80,9 @@ def export(path: str, out: str, overwrite: bool) -> None:
     beside.write(json.dumps(exchange.companion(model), indent=2).encode())
     where.write(bytes(exchange.to_booster(model).save_raw(form)))
     if model.prior.needs:
-        terminal.notice("This model has a prior. Without it as base_margin, XGBoost predicts wrongly and does not warn.")
+        terminal.notice(
+            "This model has a prior. Without it as base_margin, XGBoost predicts wrongly and does not warn."
+        )
     if model.variants:
         terminal.notice("Variants are not exported, so XGBoost's probabilities will differ a little.")
     terminal.say(f"XGBoost model: {where}\nVocabulary and prior: {beside}")

@@ -17,9 +17,15 @@ if TYPE_CHECKING:
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB.toml", help="The job file.")]
 ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A gpuprior model file.")]
-Input = Annotated[str, typer.Argument(metavar="INPUT", help="A CSV or Parquet file, a folder, a glob or a URL.")]
-Changes = Annotated[list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Change a key of the job.")]
-CostsFile = Annotated[str | None, typer.Option("--costs", metavar="FILE", help="TOML costs to use in place of the model's.")]
+Input = Annotated[
+    str, typer.Argument(metavar="INPUT", help="A CSV or Parquet file, a folder, a glob or a URL.")
+]
+Changes = Annotated[
+    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Change a key of the job.")
+]
+CostsFile = Annotated[
+    str | None, typer.Option("--costs", metavar="FILE", help="TOML costs to use in place of the model's.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace finished output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -29,9 +35,15 @@ class Shared:
     """Where a command computes, and how its text files are written."""
 
     device: Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where to compute.")] = "auto"
-    cluster: Annotated[str | None, typer.Option(metavar="local|cuda|ADDRESS|FILE", help="Run on Dask.")] = None
-    workers: Annotated[int | None, typer.Option(min=1, help="Workers to start or wait for; without --cluster, threads.")] = None
-    timeout: Annotated[float, typer.Option(min=1, help="Seconds for which a scheduler or worker may be silent.")] = 60
+    cluster: Annotated[str | None, typer.Option(metavar="local|cuda|ADDRESS|FILE", help="Run on Dask.")] = (
+        None
+    )
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Workers to start or wait for; without --cluster, threads.")
+    ] = None
+    timeout: Annotated[
+        float, typer.Option(min=1, help="Seconds for which a scheduler or worker may be silent.")
+    ] = 60
     encoding: Annotated[str | None, typer.Option(help="Of CSV files, if not UTF-8.")] = None
     delimiter: Annotated[str | None, typer.Option(help="Of CSV files, if it is not found.")] = None
     decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark in CSV files.")] = None

@@ -47,7 +47,14 @@ def progress(rows: int | None) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
-    with Progress("Scoring", BarColumn(), "{task.completed:,} rows", TimeRemainingColumn(), console=Console(stderr=True), transient=True) as bar:
+    with Progress(
+        "Scoring",
+        BarColumn(),
+        "{task.completed:,} rows",
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    ) as bar:
         task = bar.add_task("", total=rows)
         yield lambda more: bar.advance(task, more)
 
@@ -75,13 +82,21 @@ def _learnt(model: dict[str, Any]) -> list[tuple[str, Any]]:
         ("prior column", prior["column"] and f"{_cell(prior['column'])}, with slope {prior['slope']:.3f}"),
         *((f"prior {key.replace('_', ' ')}", prior[key]) for key in ("margin", "exposure", "negative_rate")),
         *(
-            ("prior rule", f"{rule['when']}: {_cell(rule['belief'])}, worth {_cell(rule['strength'])} rows; "
-             f"{_cell(rule['training_rows'])} training rows make it {_cell(rule['blend'])}")
+            (
+                "prior rule",
+                f"{rule['when']}: {_cell(rule['belief'])}, worth {_cell(rule['strength'])} rows; "
+                f"{_cell(rule['training_rows'])} training rows make it {_cell(rule['blend'])}",
+            )
             for rule in prior["rules"]
         ),
         ("densities", model["densities"]),
         ("trees", f"{model['trees']:,}, from rounds {_cell(model['rounds'])}"),
-        ("calibration", f"leaf strength {calibration['strength']:g}, slope {calibration['slope']:.3f}" if calibration else "none"),
+        (
+            "calibration",
+            f"leaf strength {calibration['strength']:g}, slope {calibration['slope']:.3f}"
+            if calibration
+            else "none",
+        ),
         ("variants", f"{variants['count']} at scale {variants['scale']:g}" if variants["count"] else "none"),
         (f"held-out {'log loss' if model['classes'] else 'deviance'}", model["held_out_loss"]),
     ]
@@ -91,18 +106,29 @@ def _learnt(model: dict[str, Any]) -> list[tuple[str, Any]]:
 def _tuning(grid: list[dict[str, Any]]) -> list[str]:
     if not grid:
         return []
-    rows = [(*row["settings"].values(), row["mean"], row["standard_error"], "best" * row["best"]) for row in grid]
-    return ["Tuning", table([(*grid[0]["settings"], grid[0]["metric"], "standard error", ""), *rows], "  "), ""]
+    rows = [
+        (*row["settings"].values(), row["mean"], row["standard_error"], "best" * row["best"]) for row in grid
+    ]
+    return [
+        "Tuning",
+        table([(*grid[0]["settings"], grid[0]["metric"], "standard error", ""), *rows], "  "),
+        "",
+    ]
 
 
 def training(model: dict[str, Any], seconds: float, path: object) -> str:
     labels = [feature["name"] for feature in model["features"] if feature["kind"] == "category"]
-    heading = f"Trained on {model['training_rows']:,} rows and {len(model['features']):,} features ({len(labels):,} categorical) in {seconds:.1f} s"
-    return "\n".join([*_tuning(model["tuning"]), heading, table([*_learnt(model), ("model", str(path))], "  ")])
+    features = f"{len(model['features']):,} features ({len(labels):,} categorical)"
+    heading = f"Trained on {model['training_rows']:,} rows and {features} in {seconds:.1f} s"
+    return "\n".join(
+        [*_tuning(model["tuning"]), heading, table([*_learnt(model), ("model", str(path))], "  ")]
+    )
 
 
 def description(model: dict[str, Any]) -> str:
-    facts = [(key, model[key]) for key in ("task", "target", "classes", "positive") if model[key] not in (None, [])]
+    facts = [
+        (key, model[key]) for key in ("task", "target", "classes", "positive") if model[key] not in (None, [])
+    ]
     costs = [("costs", f"{action}: {_cell(by_class)}") for action, by_class in (model["costs"] or {}).items()]
     features = {feature["name"]: feature for feature in model["features"]}
 
@@ -119,12 +145,37 @@ def description(model: dict[str, Any]) -> str:
 
 
 def evaluation(result: Any) -> str:
-    shown = ("log_loss", "normalised_entropy", "brier", "auc", "calibration_error", "rmse", "deviance", "observed_over_expected", "total_cost", "savings")
+    shown = (
+        "log_loss",
+        "normalised_entropy",
+        "brier",
+        "auc",
+        "calibration_error",
+        "rmse",
+        "deviance",
+        "observed_over_expected",
+        "total_cost",
+        "savings",
+    )
     metrics = table([(key.replace("_", " "), result[key]) for key in shown if key in result], "  ")
-    return "\n".join([f"Evaluated {result['rows']:,} held-out rows of {result.source}", metrics, *(line for _, line in result.verdict())])
+    return "\n".join(
+        [
+            f"Evaluated {result['rows']:,} rows of {result.source}",
+            metrics,
+            *(line for _, line in result.verdict()),
+        ]
+    )
 
 
 def scoring(summary: dict[str, Any], out: object, record: object) -> str:
-    heading = f"Scored {summary['rows']:,} rows in {summary['seconds']:.2f} s ({summary['rows_per_second']:,.0f} rows/s) on {summary['device']}"
+    speed = f"{summary['seconds']:.2f} s ({summary['rows_per_second']:,.0f} rows/s)"
+    heading = f"Scored {summary['rows']:,} rows in {speed} on {summary['device']}"
     lines = [(key.replace("_", " "), summary.get(key)) for key in ("decisions", "predictions", "rows_reused")]
-    return "\n".join([heading, table([*(line for line in lines if line[1]), ("scores", str(out)), ("summary", str(record))], "  ")])
+    return "\n".join(
+        [
+            heading,
+            table(
+                [*(line for line in lines if line[1]), ("scores", str(out)), ("summary", str(record))], "  "
+            ),
+        ]
+    )

@@ -44,11 +44,17 @@ def delayed_tables(X: Any, extras: dict[str, Any]) -> list[Any]:
         # Apart, the optimiser may partition X and y differently; as one frame they cannot part.
         joined = X.assign(**extras)
         return [dask.delayed(_tables)(block, [], [], at) for at, block in enumerate(joined.to_delayed())]
-    columns = [column if _is_array(column) else column.to_dask_array(lengths=True) for column in extras.values()]
+    columns = [
+        column if _is_array(column) else column.to_dask_array(lengths=True) for column in extras.values()
+    ]
     X, *columns = (own.compute_chunk_sizes() if np.isnan(own.shape[0]) else own for own in (X, *columns))
     if any(column.shape != X.shape[:1] for column in columns):
         raise InputError(f"X has {X.shape[0]:,} rows, but y, sample_weight or groups has another shape.")
-    blocks = zip(X.to_delayed().ravel(), *(column.rechunk((X.chunks[0],)).to_delayed() for column in columns), strict=True)
+    blocks = zip(
+        X.to_delayed().ravel(),
+        *(column.rechunk((X.chunks[0],)).to_delayed() for column in columns),
+        strict=True,
+    )
     return [dask.delayed(_tables)(block, list(extras), own, at) for at, (block, *own) in enumerate(blocks)]
 
 
@@ -75,5 +81,8 @@ def lazily(X: Any, work: Callable[[Any], Any]) -> Any:
 
 def _stacked(X: Any, made: list[Any], sample: Any) -> Any:
     lengths = X.chunks[0] if _is_array(X) else [np.nan] * len(made)
-    chunks = [dask.array.from_delayed(own, (rows, *sample.shape[1:]), meta=sample) for own, rows in zip(made, lengths, strict=True)]
+    chunks = [
+        dask.array.from_delayed(own, (rows, *sample.shape[1:]), meta=sample)
+        for own, rows in zip(made, lengths, strict=True)
+    ]
     return dask.array.concatenate(chunks, allow_unknown_chunksizes=True)

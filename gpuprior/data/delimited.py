@@ -22,13 +22,24 @@ from fsspec.utils import infer_compression
 from gpuprior.data.files import Location
 from gpuprior.data.spelling import Dialect
 from gpuprior.errors import InputError
+from gpuprior.runtime import threads
 
 BUFFER = 4 << 20  # bytes; DuckDB holds several for each thread
 MOST_REJECTS = 1 << 20
 HEAD = 1 << 20  # characters in which to find the header
-_STRICTLY = {"header": False, "auto_detect": False, "quotechar": '"', "escapechar": '"', "comment": "", "compression": "none", "store_rejects": True, "rejects_limit": MOST_REJECTS}
+_STRICTLY = {
+    "header": False,
+    "auto_detect": False,
+    "quotechar": '"',
+    "escapechar": '"',
+    "comment": "",
+    "compression": "none",
+    "store_rejects": True,
+    "rejects_limit": MOST_REJECTS,
+}
 _SNIFF = """SELECT Delimiter FROM sniff_csv(?, header = false, all_varchar = true, quote = '"',
-    escape = '"', comment = '', null_padding = true, strict_mode = false, parallel = false, sample_size = 200)"""
+    escape = '"', comment = '', null_padding = true, strict_mode = false, parallel = false,
+    sample_size = 200)"""
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ def _connection(file: Location) -> Iterator[Any]:
     import duckdb
 
     offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    with duckdb.connect(config=dict(offline)) as connection:
+    with duckdb.connect(config={**offline, "threads": threads.count()}) as connection:
         try:
             yield connection
         except (duckdb.Error, OSError) as error:
@@ -67,12 +78,20 @@ def _refuse_rejects(connection: Any, file: Location, header: Header) -> None:
                 raise InputError(_not_text(where, "utf-8"))
             if "COLUMNS" in kind:
                 count = "fewer" if "MISSING" in kind else "more"
-                raise InputError(f"{where}: a ragged row, with {count} fields than the header's {len(header.names)}. {ending}: {text.strip()[:80]}")
-            raise InputError(f"{where}: a quote is never closed, or the line is too long. {ending}: {text.strip()[:80]}")
+                raise InputError(
+                    f"{where}: a ragged row, with {count} fields than the header's {len(header.names)}. "
+                    f"{ending}: {text.strip()[:80]}"
+                )
+            raise InputError(
+                f"{where}: a quote is never closed, or the line is too long. {ending}: {text.strip()[:80]}"
+            )
 
 
 def _not_text(where: object, encoding: str) -> str:
-    return f"{where} is not {encoding} text. If it is a CSV file, name its encoding, as in --encoding cp1252 or --encoding utf-16."
+    return (
+        f"{where} is not {encoding} text. "
+        "If it is a CSV file, name its encoding, as in --encoding cp1252 or --encoding utf-16."
+    )
 
 
 @contextmanager
@@ -110,7 +129,9 @@ def read_header(file: Location, dialect: Dialect) -> Header:
         rows = [(row, reader.line_num) for row in islice(reader, 100) if any(map(str.strip, row))]
         ends = [*(end for _, end in rows), *(reader.line_num for _ in (reader if "\r" in head else ()))]
     except csv.Error as error:
-        raise InputError(f"{file} cannot be read as CSV, perhaps for a quote that is never closed: {error}") from None
+        raise InputError(
+            f"{file} cannot be read as CSV, perhaps for a quote that is never closed: {error}"
+        ) from None
     if not rows:
         raise InputError(f"{file} is empty: it has no header.")
     # A title fills no more than the first half of a row.
@@ -118,7 +139,12 @@ def read_header(file: Location, dialect: Dialect) -> Header:
     first = next(at for at, filled in enumerate(reach) if filled > median(reach) / 2)
     cells, skipped = rows[first]
     mixed = len({lines[end - 1].endswith("\r\n") for end in ends if lines[end - 1].endswith("\n")}) > 1
-    return Header(tuple(cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells)), delimiter, skipped, None if mixed else "")
+    return Header(
+        tuple(cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells)),
+        delimiter,
+        skipped,
+        None if mixed else "",
+    )
 
 
 @contextmanager
@@ -142,12 +168,22 @@ def read_batches(
     columns = {f"c{at}": "VARCHAR" for at in range(len(header.names))}
     filled = f"coalesce({', '.join(columns)}) IS NOT NULL" if len(columns) > 1 else "true"
     with _plain_path(file, dialect.encoding, header.newline) as path, _connection(file) as connection:
-        text = connection.read_csv(glob.escape(path), sep=header.delimiter, skiprows=header.lines, columns=columns, buffer_size=BUFFER, **_STRICTLY)
+        text = connection.read_csv(
+            glob.escape(path),
+            sep=header.delimiter,
+            skiprows=header.lines,
+            columns=columns,
+            buffer_size=BUFFER,
+            **_STRICTLY,
+        )
         start = 0
         for batch in text.project(", ".join([*(f"c{at}" for at in wanted), filled])).to_arrow_reader(rows):
             positions: Any = range(start, start := start + len(batch))
             keep = batch.column(len(wanted))
             if keep.false_count:
-                batch, positions = batch.filter(keep), np.array(positions)[keep.to_numpy(zero_copy_only=False)]
+                batch, positions = (
+                    batch.filter(keep),
+                    np.array(positions)[keep.to_numpy(zero_copy_only=False)],
+                )
             yield batch.select(range(len(wanted))), positions
         _refuse_rejects(connection, file, header)

@@ -95,6 +95,10 @@ class Location:
         except OSError as error:
             reason = "No such file" if isinstance(error, FileNotFoundError) else error.strerror or error
             raise InputError(f"Cannot {action} {self}: {reason}.") from None
+        except Exception as error:
+            if type(error).__module__ != "botocore.exceptions":  # no keys, or no server
+                raise
+            raise InputError(f"Cannot {action} {self}: {error}.") from None
 
     @contextmanager
     def replacing(self) -> Iterator[IO[bytes]]:
@@ -119,4 +123,6 @@ def protect(output: Location, inputs: Iterable[Location]) -> None:
     """Refuse an output that would replace an input, or a folder that holds one."""
     for place in inputs:
         if output.holds(place):
-            raise InputError(f"Writing {output} would overwrite {place}, which this run reads. Choose another path.")
+            raise InputError(
+                f"Writing {output} would overwrite {place}, which this run reads. Choose another path."
+            )

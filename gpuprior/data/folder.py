@@ -41,7 +41,10 @@ class Folder:
 
     def _names(self) -> list[str]:
         with self.where.reporting("read"), suppress(FileNotFoundError):
-            return [path.rstrip("/").rpartition("/")[2] for path in self.where.fs.ls(self.where.path, detail=False)]
+            return [
+                path.rstrip("/").rpartition("/")[2]
+                for path in self.where.fs.ls(self.where.path, detail=False)
+            ]
         return []
 
     def _recorded(self) -> dict[str, str] | None:
@@ -53,11 +56,20 @@ class Folder:
     def check_owned(self) -> list[str]:
         """Our files in the folder. Anyone else's are never touched, so they are an error."""
         if self.where.exists() and self.where.fs.isfile(self.where.path):
-            raise InputError(f"{self.where} is a file. Output that does not end in .parquet or .csv is a folder.")
+            raise InputError(
+                f"{self.where} is a file. Output that does not end in .parquet or .csv is a folder."
+            )
         names = [name for name in self._names() if name != LOCK and not name.startswith(".")]
-        ours = [name for name in names if name.startswith(PENDING) or (JOB in names and (name in (JOB, SUCCESS, SUMMARY) or _PART.fullmatch(name)))]
+        ours = [
+            name
+            for name in names
+            if name.startswith(PENDING)
+            or (JOB in names and (name in (JOB, SUCCESS, SUMMARY) or _PART.fullmatch(name)))
+        ]
         if others := sorted(set(names) - set(ours)):
-            raise InputError(f"{self.where} holds other files, such as {quoted(others, 3)}. Choose a new or empty folder.")
+            raise InputError(
+                f"{self.where} holds other files, such as {quoted(others, 3)}. Choose a new or empty folder."
+            )
         return ours
 
     @contextmanager
@@ -73,7 +85,9 @@ class Folder:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"Another run is writing to {self.where}. Wait for it, or choose another folder.") from None
+                raise InputError(
+                    f"Another run is writing to {self.where}. Wait for it, or choose another folder."
+                ) from None
             except OSError:  # Lustre may have no locks; the fingerprints still keep runs apart
                 pass
             yield
@@ -122,11 +136,19 @@ class Folder:
         def counts(number: int) -> dict[str, Any] | None:
             with suppress(pa.ArrowException, OSError, KeyError, TypeError), self.reading(number) as part:
                 fingerprint, found = json.loads(part.metadata.metadata[b"gpuprior"])
-                return found if fingerprint == self.fingerprint and found["rows"] == part.metadata.num_rows else None
+                return (
+                    found
+                    if fingerprint == self.fingerprint and found["rows"] == part.metadata.num_rows
+                    else None
+                )
             return None
 
         numbers = [number for number in range(self.parts) if self.part(number).name in names]
-        return {number: found for number, found in zip(numbers, threads.each(counts, numbers), strict=True) if found}
+        return {
+            number: found
+            for number, found in zip(numbers, threads.each(counts, numbers), strict=True)
+            if found
+        }
 
     @property
     def closed(self) -> bool:

@@ -28,13 +28,16 @@ def positional_names(count: int) -> tuple[str, ...]:
 def as_table(X: Any, source: str = "X") -> Table:
     library = "numpy" if type(X) is np.ndarray else library_of(X)
     if library in ("pandas", "cudf") and X.ndim == 2:
-        labels, named = X.columns.tolist(), True
-        if labels == list(range(len(labels))):
-            named = False
-        names = tuple(str(label).strip() for label in labels)
-        table = Table(names, _columns(X, library), range(len(X)), source, "cuda" if library == "cudf" else "cpu", named)
+        names = tuple(str(label).strip() for label in X.columns.tolist())
+        table = Table(
+            names, _columns(X, library), range(len(X)), source, "cuda" if library == "cudf" else "cpu"
+        )
     elif hasattr(X, "__arrow_c_stream__") and hasattr(X, "schema"):  # Arrow, Polars and their like
-        arrow = X if isinstance(X, pa.Table | pa.RecordBatch) else import_module("narwhals").from_native(X, eager_only=True).to_arrow()
+        arrow = (
+            X
+            if isinstance(X, pa.Table | pa.RecordBatch)
+            else import_module("narwhals").from_native(X, eager_only=True).to_arrow()
+        )
         table = from_arrow(arrow, range(len(arrow)), source)
     else:
         array = _array(X, source)
@@ -43,13 +46,24 @@ def as_table(X: Any, source: str = "X") -> Table:
                 f"{source} must be rows by columns, but its shape is {array.shape}. "
                 "Reshape your data with reshape(1, -1) for one row or reshape(-1, 1) for one column."
             )
-        table = Table(positional_names(array.shape[1]), array.T, range(len(array)), source, device_of(array), named=False)
+        table = Table(
+            positional_names(array.shape[1]),
+            array.T,
+            range(len(array)),
+            source,
+            device_of(array),
+            named=False,
+        )
     check_names(table.names, source)
     return table
 
 
 def _columns(frame: Any, library: str) -> Any:
-    if library == "pandas" and set(frame.dtypes) in ({np.dtype("f4")}, {np.dtype("f8")}) and len(frame) < 4096:
+    if (
+        library == "pandas"
+        and set(frame.dtypes) in ({np.dtype("f4")}, {np.dtype("f8")})
+        and len(frame) < 4096
+    ):
         return frame.to_numpy().T  # making a series of each column would take longer than scoring
     return [column for _, column in frame.items()]
 
@@ -62,9 +76,11 @@ def _array(values: Any, source: str) -> Array:
     if device_of(values) == "cuda":
         return import_module("cupy").asarray(values)
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(values):
-        raise InputError(f"{source} is sparse, where an absent entry could be zero or missing. Pass a dense array.")
+        raise InputError(
+            f"{source} is sparse, where an absent entry could be zero or missing. Pass a dense array."
+        )
     if isinstance(values, np.ma.MaskedArray):
-        values = np.where(np.ma.getmaskarray(values), np.nan if values.dtype.kind in "fiub" else None, values.data)
+        values = np.ma.filled(values.astype(float if values.dtype.kind in "fiub" else object), np.nan)
     array = np.asarray(values)
     if array.dtype.kind == "c":
         raise InputError(f"Complex data not supported, as in {source}.")
@@ -87,7 +103,7 @@ def as_column(values: Any, source: str) -> Any:
     return array
 
 
-def labels_like(X: Any, labels: Sequence[Any], places: Array) -> Any:
+def labels_like(X: Any, labels: Sequence[Any] | np.ndarray, places: Array) -> Any:
     """Each row's label, on the side where X lives. CuPy holds no text, so that comes to the host."""
     known = np.asarray(labels)
     if device_of(places) == "cuda" and known.dtype.kind in "biuf":
@@ -110,7 +126,11 @@ def frame_like(X: Any, columns: dict[str, Array], labels: Mapping[str, Sequence[
         named = {name: labels_like(X, own, columns[name]) for name, own in labels.items()}
         return import_module("cudf").DataFrame(columns | named).set_index(X.index)
     if device_of(X) == "cuda":
-        return columns | {name: labels_like(X, own, columns[name]) for name, own in labels.items() if not isinstance(own[0], str)}
+        return columns | {
+            name: labels_like(X, own, columns[name])
+            for name, own in labels.items()
+            if not isinstance(own[0], str)
+        }
     arrow = to_arrow(columns, labels)
     if library == "pandas":
         return arrow.to_pandas().set_axis(X.index)

@@ -38,17 +38,27 @@ def summarise(matrix: Array, sampled: Array) -> tuple[np.ndarray, list[np.ndarra
     for column in matrix:
         present = column[column == column]
         missing.append(len(column) - len(present))
-        extremes.append((float(present.min()), float(present.max()), bool((present == xp.rint(present)).all())) if len(present) else (np.inf, -np.inf, True))
+        extremes.append(
+            (float(present.min()), float(present.max()), bool((present == xp.rint(present)).all()))
+            if len(present)
+            else (np.inf, -np.inf, True)
+        )
     return np.array(missing), [np.array(extremes)], [to_host(matrix[:, sampled])]
 
 
-def profiles(summary: tuple[Any, ...], unseen: np.ndarray, rows: int, categorical: Sequence[bool]) -> tuple[Profile, ...]:
+def profiles(
+    summary: tuple[Any, ...], unseen: np.ndarray, rows: int, categorical: Sequence[bool]
+) -> tuple[Profile, ...]:
     missing, extremes, sample = summary[0], np.array(summary[1]), np.concatenate(summary[2], axis=1)
     low, high, whole = extremes[..., 0].min(0), extremes[..., 1].max(0), extremes[..., 2].all(0)
     return tuple(
         Profile(
-            float(missing[at] - unseen[at]) / rows, float(unseen[at]) / rows, float(low[at]), float(high[at]),
-            0.0 if categorical[at] else _spread(sample[at]), bool(whole[at]),
+            float(missing[at] - unseen[at]) / rows,
+            float(unseen[at]) / rows,
+            float(low[at]),
+            float(high[at]),
+            0.0 if categorical[at] else _spread(sample[at]),
+            bool(whole[at]),
         )
         for at in range(len(missing))
     )
@@ -69,23 +79,37 @@ def count_shifts(matrix: Array, unseen: np.ndarray, trained: Sequence[Profile]) 
     low, high = xp.asarray(bounds.T[:, :, None])
     absent = to_host(xp.count_nonzero(xp.isnan(matrix), axis=1))
     outside = to_host(xp.count_nonzero((matrix < low) | (matrix > high), axis=1))
-    return np.stack([absent - unseen, unseen, outside])
+    return np.stack([(absent - unseen).clip(0), unseen, outside])
 
 
-def describe_shifts(counts: np.ndarray, rows: int, names: Sequence[str], trained: Sequence[Profile]) -> dict[str, dict[str, Any]]:
+def describe_shifts(
+    counts: np.ndarray, rows: int, names: Sequence[str], trained: Sequence[Profile]
+) -> dict[str, dict[str, Any]]:
     """Each column's shares beside training's, and which of them have shifted far."""
     described = {}
     for at, name in enumerate(names):
-        now = dict(zip(("missing", "unseen", "out_of_range"), (counts[:, at] / max(rows, 1)).tolist(), strict=True))
-        then = {"missing": trained[at].missing, "unseen": trained[at].unseen, "out_of_range": 0.0} if trained else {}
-        shifted = [kind for kind, share in then.items() if rows and abs(now[kind] - share) > LARGE_SHIFT + 3 * np.sqrt(max(share * (1 - share), 0.01) / rows)]
+        now = dict(
+            zip(("missing", "unseen", "out_of_range"), (counts[:, at] / max(rows, 1)).tolist(), strict=True)
+        )
+        then = (
+            {"missing": trained[at].missing, "unseen": trained[at].unseen, "out_of_range": 0.0}
+            if trained
+            else {}
+        )
+        shifted = [
+            kind
+            for kind, share in then.items()
+            if rows
+            and abs(now[kind] - share) > LARGE_SHIFT + 3 * np.sqrt(max(share * (1 - share), 0.01) / rows)
+        ]
         described[name] = {**now, "training": then, "shifted": shifted}
     return described
 
 
 def shift_notices(columns: dict[str, dict[str, Any]]) -> list[str]:
     return [
-        f'Column "{name}" has shifted: {shares[kind]:.1%} {kind.replace("_", " ")}, against {shares["training"][kind]:.1%} in training.'
+        f'Column "{name}" has shifted: {shares[kind]:.1%} {kind.replace("_", " ")}, '
+        f"against {shares['training'][kind]:.1%} in training."
         for name, shares in columns.items()
         for kind in shares["shifted"]
     ]

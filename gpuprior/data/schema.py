@@ -107,9 +107,11 @@ class Schema:
     def levels_of(self, name: str) -> tuple[str, ...]:
         return next((feature.levels for feature in self.features if feature.name == name), ())
 
-    def align(self, names: tuple[str, ...], named: bool, needs: tuple[str, ...], source: str) -> tuple[str, ...]:
+    def align(
+        self, names: tuple[str, ...], named: bool, needs: tuple[str, ...], source: str
+    ) -> tuple[str, ...]:
         """What the model calls each of a table's columns. `needs` must be among them."""
-        if self.named and named:
+        if named and (self.named or set(needs) <= set(names)):
             names = match_names(names, needs)
         elif names != self.inputs:
             by_name = {name for name in needs if name not in self.inputs}

@@ -61,18 +61,33 @@ class Piece:
         rows = rows or batch_rows(len(places))
         on_gpu = device == "cuda" and not self.header and find_spec("cudf") is not None
         batches = (
-            ((batch.columns, positions) for batch, positions in delimited.read_batches(self.file, self.header, self.dialect, stored, rows))
+            (
+                (batch.columns, positions)
+                for batch, positions in delimited.read_batches(
+                    self.file, self.header, self.dialect, stored, rows
+                )
+            )
             if self.header
             else self._read_parquet(stored, rows, on_gpu)
         )
         table = Table(
-            tuple(self.names[at] for at in places), [pa.array([], self.types[at]) for at in places], range(0),
-            str(self.file), dialect=self.dialect, typed=not self.header,
+            tuple(self.names[at] for at in places),
+            [pa.array([], self.types[at]) for at in places],
+            range(0),
+            str(self.file),
+            dialect=self.dialect,
+            typed=not self.header,
         )
         found = False
         for columns, positions in batches:
-            given = [pa.repeat(pa.scalar(self.constants[at - own], self.types[at]), len(positions)) for at in places if at >= own]
-            yield replace(table, columns=[*columns, *given], positions=positions, device="cuda" if on_gpu else "cpu")
+            given = [
+                pa.repeat(pa.scalar(self.constants[at - own], self.types[at]), len(positions))
+                for at in places
+                if at >= own
+            ]
+            yield replace(
+                table, columns=[*columns, *given], positions=positions, device="cuda" if on_gpu else "cpu"
+            )
             found = True
         if not found:
             yield table
@@ -84,7 +99,9 @@ class Piece:
             # One row group at a time: given them all, PyArrow buffers ahead without bound.
             for group, size in self.groups:
                 if on_gpu and size:
-                    frame = import_module("cudf").read_parquet(handle, columns=names, row_groups=[group], use_pandas_metadata=False)
+                    frame = import_module("cudf").read_parquet(
+                        handle, columns=names, row_groups=[group], use_pandas_metadata=False
+                    )
                     yield [frame[name] for name in names], range(start, start := start + size)
                     continue
                 for batch in parquet.iter_batches(rows, [group], names, use_threads=threads.count() > 1):
@@ -96,7 +113,11 @@ def _parquet(file: Location) -> Iterator[tuple[Any, Any]]:
     with file.reporting("read"), pa.OSFile(file.path) if file.local else file.fs.open(file.path) as handle:
         try:
             parquet = pq.ParquetFile(
-                handle, coerce_int96_timestamp_unit="us", page_checksum_verification=True, buffer_size=1 << 20, pre_buffer=False
+                handle,
+                coerce_int96_timestamp_unit="us",
+                page_checksum_verification=True,
+                buffer_size=1 << 20,
+                pre_buffer=False,
             )
             yield file.path if file.local else handle, parquet
         except (pa.ArrowException, OSError) as error:
@@ -114,14 +135,20 @@ def _describe(file: Location, info: dict[str, Any], dialect: Dialect) -> Piece:
     if not info["size"]:
         raise InputError(f"{file} is empty.")
     with file.reporting("read"):
-        is_parquet = file.name.lower().endswith((".parquet", ".pq")) or file.fs.cat_file(file.path, 0, 4) == b"PAR1"
+        is_parquet = (
+            file.name.lower().endswith((".parquet", ".pq")) or file.fs.cat_file(file.path, 0, 4) == b"PAR1"
+        )
     if not is_parquet:
         header = delimited.read_header(file, dialect)
-        return Piece(file, stamp, header.names, (pa.string(),) * len(header.names), dialect, header, bytes=info["size"])
+        return Piece(
+            file, stamp, header.names, (pa.string(),) * len(header.names), dialect, header, bytes=info["size"]
+        )
     with _parquet(file) as (_, parquet):
         schema, footer = parquet.schema_arrow, parquet.metadata
         groups = tuple((group, footer.row_group(group).num_rows) for group in range(footer.num_row_groups))
-    return Piece(file, stamp, tuple(name.strip() for name in schema.names), tuple(schema.types), dialect, groups=groups)
+    return Piece(
+        file, stamp, tuple(name.strip() for name in schema.names), tuple(schema.types), dialect, groups=groups
+    )
 
 
 def _find(where: Location) -> dict[str, tuple[Location, dict[str, Any]]]:
@@ -138,7 +165,10 @@ def _find(where: Location) -> dict[str, tuple[Location, dict[str, Any]]]:
                 found |= fs.find(match, detail=True) if info["type"] == "directory" else {match: info}
         else:
             raise FileNotFoundError
-        below = {name[len(root.path) :].lstrip("/"): fs.info(name) if info.get("islink") else info for name, info in found.items()}
+        below = {
+            name[len(root.path) :].lstrip("/"): fs.info(name) if info.get("islink") else info
+            for name, info in found.items()
+        }
     names = [name for name in below if not re.search(r"(^|/)[_.][^=/]*(/|$)", name)]
     if others := [name for name in names if name.lower().endswith(NOT_DATA)]:
         log.info("Passed over as not data: %s.", quoted(others))
@@ -148,19 +178,33 @@ def _find(where: Location) -> dict[str, tuple[Location, dict[str, Any]]]:
     def naturally(name: str) -> list[Any]:  # part.2 comes before part.10
         return [int(run) if at % 2 else run for at, run in enumerate(re.split(r"(\d+)", name))]
 
-    return {name: (root / name, below[name]) for name in sorted(set(names) - set(others), key=lambda name: (naturally(name), name))}
+    return {
+        name: (root / name, below[name])
+        for name in sorted(set(names) - set(others), key=lambda name: (naturally(name), name))
+    }
 
 
 def _with_folder_columns(pieces: list[Piece], paths: list[str]) -> list[Piece]:
     """Folders named `key=value` give a column: whole numbers if all its values are, else text."""
-    keyed = [dict(unquote(folder).split("=", 1) for folder in path.split("/")[:-1] if "=" in folder) for path in paths]
+    keyed = [
+        dict(unquote(folder).split("=", 1) for folder in path.split("/")[:-1] if "=" in folder)
+        for path in paths
+    ]
     for key in dict.fromkeys(key for own in keyed for key in own):
-        values: list[Any] = [None if own.get(key) == "__HIVE_DEFAULT_PARTITION__" else own.get(key) for own in keyed]
+        values: list[Any] = [
+            None if own.get(key) == "__HIVE_DEFAULT_PARTITION__" else own.get(key) for own in keyed
+        ]
         whole = all(value is None or re.fullmatch(r"0|-?[1-9]\d{0,17}", value) for value in values)
         column = pa.array(values, pa.string()).cast(pa.int64() if whole else pa.string())
         pieces = [
-            replace(piece, names=(*piece.names, key), types=(*piece.types, column.type), constants=(*piece.constants, value))
-            if key in own and key not in piece.names else piece
+            replace(
+                piece,
+                names=(*piece.names, key),
+                types=(*piece.types, column.type),
+                constants=(*piece.constants, value),
+            )
+            if key in own and key not in piece.names
+            else piece
             for piece, own, value in zip(pieces, keyed, column.to_pylist(), strict=True)
         ]
     return pieces
@@ -179,7 +223,9 @@ class Source:
             raise InputError(f'--decimal must be "." or ",", not "{dialect.decimal}".')
         where = Location.of(path)
         found = _find(where)
-        files = _with_folder_columns(threads.each(lambda entry: _describe(*entry, dialect), list(found.values())), list(found))
+        files = _with_folder_columns(
+            threads.each(lambda entry: _describe(*entry, dialect), list(found.values())), list(found)
+        )
         for piece in files:
             check_names(piece.names, str(piece.file))
         return cls(where, files)
@@ -194,16 +240,31 @@ class Source:
         """The columns of all the files, but for the row numbers that pandas and Dask store."""
         first = self.files[0].names
         known = {name.casefold() for name in first}
-        later = {name.casefold(): name for piece in self.files for name in piece.names if name.casefold() not in known}
-        return tuple(name for name in (*first, *later.values()) if not re.fullmatch(r"__(index_level_\d+|null_dask_index)__", name))
+        later = {
+            name.casefold(): name
+            for piece in self.files
+            for name in piece.names
+            if name.casefold() not in known
+        }
+        return tuple(
+            name
+            for name in (*first, *later.values())
+            if not re.fullmatch(r"__(index_level_\d+|null_dask_index)__", name)
+        )
 
     def unchanged(self) -> bool:
         with self.where.reporting("read"):
-            return all(threads.each(lambda piece: _stamp(piece.file.fs.info(piece.file.path)) == piece.stamp, self.files))
+            return all(
+                threads.each(
+                    lambda piece: _stamp(piece.file.fs.info(piece.file.path)) == piece.stamp, self.files
+                )
+            )
 
     def renamed(self, rename: Any) -> "Source":
         """The same files, with `rename(names, file)` as each one's column names."""
-        return replace(self, files=[replace(piece, names=rename(piece.names, str(piece.file))) for piece in self.files])
+        return replace(
+            self, files=[replace(piece, names=rename(piece.names, str(piece.file))) for piece in self.files]
+        )
 
     def schema(self, names: Sequence[str]) -> Any:
         """One Arrow type for each of these columns that holds it in every file."""
@@ -212,7 +273,9 @@ class Source:
             kinds = dict.fromkeys(piece.types[piece.names.index(name)] for piece in self.files)
             plain = [getattr(kind, "value_type", kind) if len(kinds) > 1 else kind for kind in kinds]
             try:
-                fields += pa.unify_schemas([pa.schema([(name, kind)]) for kind in plain], promote_options="permissive")
+                fields += pa.unify_schemas(
+                    [pa.schema([(name, kind)]) for kind in plain], promote_options="permissive"
+                )
             except pa.ArrowException:
                 fields.append(pa.field(name, pa.string()))
         return pa.schema(fields)
@@ -225,7 +288,8 @@ class Source:
         filled = target
         for file in self.files:
             first_row = 0
-            for groups in [(group,) for group in file.groups] or [()]:
+            for at in range(max(1, len(file.groups))):
+                groups = file.groups[at : at + 1]
                 piece = replace(file, groups=groups, first_row=first_row)
                 if filled >= target:
                     partitions.append([])
@@ -239,6 +303,8 @@ class Source:
         return partitions
 
 
-def read_all(pieces: list[Piece], wanted: Sequence[str], device: Device = "cpu", rows: int | None = None) -> Iterator[Table]:
+def read_all(
+    pieces: list[Piece], wanted: Sequence[str], device: Device = "cpu", rows: int | None = None
+) -> Iterator[Table]:
     for piece in pieces:
         yield from piece.read(wanted, device, rows)

@@ -24,8 +24,18 @@ DATE = (
 )
 _DAYS = [
     *(f"%Y{gap}%m{gap}%d" for gap in "-/."),
-    *(gap.join([*order, year]) for gap in "/-." for order in (("%d", "%m"), ("%m", "%d")) for year in ("%Y", "%y") if (gap, order[0]) != (".", "%m")),
-    *(form.replace("%b", month) for form in ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y") for month in ("%b", "%B")),
+    *(
+        gap.join([*order, year])
+        for gap in "/-."
+        for order in (("%d", "%m"), ("%m", "%d"))
+        for year in ("%Y", "%y")
+        if (gap, order[0]) != (".", "%m")
+    ),
+    *(
+        form.replace("%b", month)
+        for form in ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y")
+        for month in ("%b", "%B")
+    ),
     "%Y%m%d",
 ]
 _FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
@@ -73,7 +83,9 @@ def loosely(text: Text) -> Text:
     >>> loosely(pa.array(["Yes", "3.0", "007", "2,50", "TRUE"])).to_pylist()
     ['yes', '3', '7', '2.5', '1']
     """
-    text = pc.utf8_lower(text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFKC"))
+    text = pc.utf8_lower(
+        text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFKC")
+    )
     for pattern, replacement in (
         (r"^(-?)0*(\d+)([.,]0*)?$", r"\1\2"),
         (r"^(-?\d+)[.,](\d*[1-9])0*$", r"\1.\2"),

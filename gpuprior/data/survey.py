@@ -21,9 +21,9 @@ from gpuprior.runtime.partitions import Partitions
 
 log = logging.getLogger(__name__)
 
-ALL_LEVELS = 254  # up to this many levels, even the rarest keeps its code
+ALL_LEVELS = 254  # this many of the most frequent levels keep their codes, however rare
 MOST_LEVELS = 1024
-LEAST_ROWS = 5  # for a level of a larger vocabulary; rarer ones count as missing
+LEAST_ROWS = 5  # for a further level; rarer ones count as missing
 TRACKED = 1 << 15  # levels counted at once, which bounds the memory
 MANY = 20  # distinct values
 ID_NAME = re.compile(r"(?i:^(|unnamed: \d+|index|id|.*[\W_]id)$)|[a-z](Id|ID)$")
@@ -45,7 +45,9 @@ class Census:
     distinct_words: int = 0
 
     def __add__(self, other: "Census") -> "Census":
-        pairs = {field.name: (getattr(self, field.name), getattr(other, field.name)) for field in fields(self)}
+        pairs = {
+            field.name: (getattr(self, field.name), getattr(other, field.name)) for field in fields(self)
+        }
         return Census(**{name: (max if "distinct" in name else sum)(pair) for name, pair in pairs.items()})
 
     @property
@@ -136,9 +138,8 @@ class Levels:
 
     def vocabulary(self) -> tuple[str, ...]:
         ranked = sorted(self.counts, key=lambda label: (-self.counts[label], label))
-        if self.distinct > ALL_LEVELS:
-            ranked = [label for label in ranked[:MOST_LEVELS] if self.counts[label] >= LEAST_ROWS]
-        return tuple(sorted(ranked))
+        frequent = [label for label in ranked[ALL_LEVELS:MOST_LEVELS] if self.counts[label] >= LEAST_ROWS]
+        return tuple(sorted(ranked[:ALL_LEVELS] + frequent))
 
 
 @dataclass(frozen=True)
@@ -166,13 +167,19 @@ class Extent:
             return cls(low, high, False, formats)
         size = abs(values.astype(np.float64))
         finite, infinite = values[size < HUGE], bool((size >= HUGE).any())
-        return cls(float(finite.min()), float(finite.max()), infinite, formats) if len(finite) else cls(infinite=infinite)
+        return (
+            cls(float(finite.min()), float(finite.max()), infinite, formats)
+            if len(finite)
+            else cls(infinite=infinite)
+        )
 
     def __add__(self, other: "Extent") -> "Extent":
         formats = self.formats if other.formats is None else other.formats
         if self.formats is not None and other.formats is not None:
             formats = tuple(form for form in self.formats if form in other.formats)
-        return Extent(min(self.low, other.low), max(self.high, other.high), self.infinite or other.infinite, formats)
+        return Extent(
+            min(self.low, other.low), max(self.high, other.high), self.infinite or other.infinite, formats
+        )
 
     @property
     def origin(self) -> float:
@@ -180,7 +187,9 @@ class Extent:
         return self.low if 0 < self.high - self.low < abs(self.low) / 2**14 else 0.0
 
 
-def _per_column(tables: Partitions[list[Table]], names: Sequence[str], look: Callable[[Table, str], Any]) -> dict[str, Any]:
+def _per_column(
+    tables: Partitions[list[Table]], names: Sequence[str], look: Callable[[Table, str], Any]
+) -> dict[str, Any]:
     def survey(own: list[Table]) -> tuple[Any, ...]:
         return tuple(threads.each(lambda name: reduce(add, (look(table, name) for table in own)), names))
 
@@ -188,11 +197,19 @@ def _per_column(tables: Partitions[list[Table]], names: Sequence[str], look: Cal
 
 
 def learn_features(
-    tables: Partitions[list[Table]], names: Sequence[str], *, categorical: Sequence[str], insisted: Sequence[str], source: str
+    tables: Partitions[list[Table]],
+    names: Sequence[str],
+    *,
+    categorical: Sequence[str],
+    insisted: Sequence[str],
+    source: str,
 ) -> tuple[Feature, ...]:
     """A feature for each usable column. Empty columns and ids are left out unless `insisted` on."""
     census = _per_column(tables, names, _census)
-    kinds = {name: "category" if name in categorical else found.kind if found.values else "number" for name, found in census.items()}
+    kinds = {
+        name: "category" if name in categorical else found.kind if found.values else "number"
+        for name, found in census.items()
+    }
     optional = [name for name in names if name not in insisted and name not in categorical]
     suspects = [name for name in optional if kinds[name] == "number" and ID_NAME.search(name)]
     labelled = [name for name in names if kinds[name] == "category"]
@@ -200,16 +217,25 @@ def learn_features(
 
     empty = [name for name in optional if not census[name].values]
     ids = [
-        name for name, found in levels.items()
+        name
+        for name, found in levels.items()
         if name in optional and found.distinct >= max(MANY, found.rows * (1 if name in suspects else 0.5))
     ]
     for left_out, reason in ((empty, "empty in training"), (ids, "ids or free text")):
         if left_out:
-            log.warning("Left out as %s: %s. List a column under features to keep it.", reason, quoted(left_out))
+            log.warning(
+                "Left out as %s: %s. List a column under features to keep it.", reason, quoted(left_out)
+            )
     kept = [name for name in names if name not in empty and name not in ids]
-    extents = _per_column(tables, [name for name in kept if name not in labelled], lambda table, name: Extent.of(table, name, kinds[name]))
+    extents = _per_column(
+        tables,
+        [name for name in kept if name not in labelled],
+        lambda table, name: Extent.of(table, name, kinds[name]),
+    )
     return tuple(
-        _category(name, levels[name]) if name in labelled else _measure(name, kinds[name], extents[name], source)
+        _category(name, levels[name])
+        if name in labelled
+        else _measure(name, kinds[name], extents[name], source)
         for name in kept
     )
 
@@ -217,7 +243,11 @@ def learn_features(
 def _category(name: str, levels: Levels) -> Feature:
     vocabulary = levels.vocabulary()
     if len(vocabulary) < levels.distinct:
-        log.info('Column "%s" keeps its %d most frequent categories; rarer ones count as missing.', name, len(vocabulary))
+        log.info(
+            'Column "%s" keeps its %d most frequent categories; rarer ones count as missing.',
+            name,
+            len(vocabulary),
+        )
     return Feature(name, "category", vocabulary)
 
 

@@ -42,7 +42,10 @@ def require(names: Sequence[str], wanted: Sequence[str], source: str, purpose: s
     if absent := [name for name in dict.fromkeys(wanted) if name not in present]:
         hint = nearest(absent[0], names)
         if len(names) == 1 and any(mark in names[0] for mark in ",;|\t :"):
-            hint = f"Its header reads as the one name {quoted(names)}: pass --delimiter, or look for a quote that is never closed."
+            hint = (
+                f"Its header reads as the one name {quoted(names)}: "
+                "pass --delimiter, or look for a quote that is never closed."
+            )
         noun = "column" if len(absent) == 1 else "columns"
         raise InputError(f"{source} is missing the {noun} {quoted(absent)}{purpose}. {hint}")
 
@@ -96,7 +99,7 @@ class Table:
         if rows.stop - rows.start == len(self):
             return self
         if isinstance(self.columns, list):
-            columns = [getattr(column, "iloc", column)[rows] for column in self.columns]
+            columns = [(own.iloc if hasattr(own, "iloc") else own)[rows] for own in self.columns]
         else:
             columns = self.columns[:, rows]
         return replace(self, columns=columns, positions=self.positions[rows])
@@ -183,7 +186,12 @@ class Table:
         text = spelling.spelt(values)
         numbers, stray = spelling.parse_numbers(text, self.dialect.decimal)
         if stray is not None and (bad := spread(stray, places, False)).any():
-            self.refuse(bad, name, role, f"which is not a number. {_way_out(text[int(places[bad.argmax()])].as_py(), role)}")
+            self.refuse(
+                bad,
+                name,
+                role,
+                f"which is not a number. {_way_out(text[int(places[bad.argmax()])].as_py(), role)}",
+            )
         return spread(numbers, places, np.nan)
 
     def date_readings(self, name: str) -> tuple[dict[str, np.ndarray], Array]:
@@ -192,20 +200,25 @@ class Table:
         if pa.types.is_temporal(values.type):
             return {spelling.ISO: spelling.seconds(values)}, places
         text = spelling.spelt(values)
-        if readings := spelling.date_readings(text, self.dialect.date_format):
-            return readings, places
-        odd = ~spelling.matches(text.fill_null(""), f"{spelling.DATE}|{spelling.MISSING}")
-        blamed = odd if odd.any() else ~spelling.matches(text.fill_null(""), spelling.MISSING)
-        self.refuse(
-            spread(blamed, places, False), name, "date column",
-            "and no one date format fits all its rows. Mend the odd rows, or pass --date-format.",
-        )
+        readings = spelling.date_readings(text, self.dialect.date_format)
+        if not readings:
+            odd = ~spelling.matches(text.fill_null(""), f"{spelling.DATE}|{spelling.MISSING}")
+            blamed = odd if odd.any() else ~spelling.matches(text.fill_null(""), spelling.MISSING)
+            why = "and no one date format fits all its rows. Mend the odd rows, or pass --date-format."
+            self.refuse(spread(blamed, places, False), name, "date column", why)
+        return readings, places
 
     def refuse(self, rows: Array, name: str, role: str, why: str) -> NoReturn:
         """Raise an error that names the first of the masked rows, and its value."""
         at = int(rows.argmax())
         value = self[at : at + 1].arrow(name)[0].as_py()
-        shown = "missing" if value is None else quoted([value]) if isinstance(value, str) else str(value).replace("nan", "missing (NaN)")
+        shown = (
+            "missing"
+            if value is None
+            else quoted([value])
+            if isinstance(value, str)
+            else str(value).replace("nan", "missing (NaN)")
+        )
         raise InputError(f'{self.source}, row {self.positions[at] + 1:,}: {role} "{name}" is {shown}, {why}')
 
     def finite(self, name: str, role: str, *, least: float | None = None) -> Array:

@@ -51,9 +51,15 @@ class Target:
 
     def require_positive(self, what: str) -> None:
         if len(self.classes) != 2:
-            raise InputError(f"{what} speaks of one of two classes, but there are {len(self.classes)}. Give a table by class.")
+            raise InputError(
+                f"{what} speaks of one of two classes, but there are {len(self.classes)}. "
+                "Give a table by class."
+            )
         if not self.positive_known:
-            raise InputError(f"{what} speaks of the positive class, which could be either of {quoted(self.classes)}. Set positive.")
+            raise InputError(
+                f"{what} speaks of the positive class, which could be either of {quoted(self.classes)}. "
+                "Set positive."
+            )
 
     def encode(self, table: Table, name: str) -> Array:
         """Class numbers or values, as float64."""
@@ -61,7 +67,9 @@ class Target:
             return table.finite(name, "target")
         codes, _ = self.vocabulary.encode(table, name)
         if (bad := namespace(codes).isnan(codes)).any():
-            table.refuse(bad, name, "target", f"but every row needs one of the classes {quoted(self.classes)}.")
+            table.refuse(
+                bad, name, "target", f"but every row needs one of the classes {quoted(self.classes)}."
+            )
         return codes.astype(np.float64)
 
 
@@ -76,7 +84,9 @@ def _count_labels(tables: list[Table], name: str) -> Counter[Any]:
         kind = values.type
         plain = pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind)
         used = np.flatnonzero(counts)[: MOST_CLASSES + 1]
-        for label, count in zip((values if plain else text).take(used).to_pylist(), counts[used].tolist(), strict=True):
+        for label, count in zip(
+            (values if plain else text).take(used).to_pylist(), counts[used].tolist(), strict=True
+        ):
             found[label, table.typed] += count
     return found
 
@@ -101,7 +111,9 @@ def order_classes(name: str, labels: list[Any], positive: object | None) -> Targ
     target = Target(name, tuple(labels))
     if len(labels) != 2:
         if positive is not None:
-            raise InputError(f"positive is for two classes, but the target has {len(labels)}: {quoted(labels)}.")
+            raise InputError(
+                f"positive is for two classes, but the target has {len(labels)}: {quoted(labels)}."
+            )
         return target
     keys = tuple(spelling.whole(str(label)).casefold() for label in labels)
     flip = keys[::-1] in _PLAINLY_POSITIVE if positive is None else target.index(positive, "positive") == 0
@@ -119,7 +131,8 @@ def _check_classes(name: str, counts: dict[str, int]) -> None:
     scattered = len(counts) > MANY and (median(counts.values()) <= 3 or len(counts) > MOST_CLASSES)
     if numeric.all() and (scattered or spelling.matches(text, r"[.,]\d+(e-\d+)?$").any()):
         raise InputError(
-            f'Unknown label type: target "{name}" is continuous, with values such as {quoted(list(counts)[:3])}. '
+            f'Unknown label type: target "{name}" is continuous, '
+            f"with values such as {quoted(list(counts)[:3])}. "
             'Set task = "regression", or use PriorRegressor.'
         )
     if len(counts) > MOST_CLASSES:
@@ -127,4 +140,6 @@ def _check_classes(name: str, counts: dict[str, int]) -> None:
     if not counts:
         raise InputError("There are no rows to train on (0 samples).")
     if len(counts) < 2:
-        raise InputError(f'Target "{name}" has only one class, {quoted(counts)}. Classification needs two or more.')
+        raise InputError(
+            f'Target "{name}" has only one class, {quoted(counts)}. Classification needs two or more.'
+        )

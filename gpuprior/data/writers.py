@@ -22,8 +22,15 @@ class ParquetWriter:
         # Probabilities have no repeats to find, and looking for them costs more than scoring.
         repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
         compression = {field.name: "snappy" if field.name in repeating else "none" for field in schema}
-        labels = [field.name for field in schema if pa.types.is_dictionary(field.type) or field.name in ("prediction", "decision") and field.name in repeating]
-        self.writer = pq.ParquetWriter(file, schema, use_dictionary=labels, compression=compression, write_statistics=False)
+        labels = [
+            field.name
+            for field in schema
+            if pa.types.is_dictionary(field.type)
+            or (field.name in ("prediction", "decision") and field.name in repeating)
+        ]
+        self.writer = pq.ParquetWriter(
+            file, schema, use_dictionary=labels, compression=compression, write_statistics=False
+        )
         self.held: list[Any] = []
 
     def write(self, table: Any) -> None:
@@ -64,9 +71,13 @@ def as_csv(table: Any, *, header: bool = False) -> tuple[Any, int]:
             try:
                 column, count = _escaped(column.cast(pa.string()).combine_chunks())
             except pa.ArrowException:
-                raise InputError(f'The kept column "{name}" holds {kind}, which CSV cannot. Write Parquet.') from None
+                raise InputError(
+                    f'The kept column "{name}" holds {kind}, which CSV cannot. Write Parquet.'
+                ) from None
             escaped += count
         columns.append(column)
     sink = pa.BufferOutputStream()
-    pyarrow.csv.write_csv(pa.table(columns, names.to_pylist()), sink, pyarrow.csv.WriteOptions(include_header=header))
+    pyarrow.csv.write_csv(
+        pa.table(columns, names.to_pylist()), sink, pyarrow.csv.WriteOptions(include_header=header)
+    )
     return sink.getvalue(), escaped

@@ -2,14 +2,14 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import check_random_state
 
-from gpuprior.data.frames import as_column, as_table, library_of
+from gpuprior.data.frames import as_column, as_table, library_of, positional_names
 from gpuprior.data.table import Table
 from gpuprior.errors import InputError
 from gpuprior.preparation import GROUP, TARGET, WEIGHT, Roles, Tables
@@ -33,15 +33,25 @@ class Labelled:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
         given = {TARGET: _flat(y), WEIGHT: sample_weight, GROUP: groups}
         extras = {name: column for name, column in given.items() if column is not None}
-        roles = Roles(TARGET, weight=WEIGHT if WEIGHT in extras else None, group=GROUP if GROUP in extras else None)
+        roles = Roles(
+            TARGET, weight=WEIGHT if WEIGHT in extras else None, group=GROUP if GROUP in extras else None
+        )
         if library_of(X) == "dask":
             from gpuprior.data import collections
             from gpuprior.runtime import cluster
 
-            return cls(as_table(collections.empty_like(X)), roles, cluster.current(), collections.delayed_tables(X, extras), True)
-        table = header = as_table(X)
+            return cls(
+                _header(collections.empty_like(X)),
+                roles,
+                cluster.current(),
+                collections.delayed_tables(X, extras),
+                True,
+            )
+        table = header = _header(X)
         if not header.names:
-            raise InputError(f"X has 0 feature(s) (shape=({len(header)}, 0)) while a minimum of 1 is required.")
+            raise InputError(
+                f"X has 0 feature(s) (shape=({len(header)}, 0)) while a minimum of 1 is required."
+            )
         for name, column in extras.items():
             table = table.with_column(name, as_column(column, name))
         return cls(header, roles, Runner(), [[table]], False)
@@ -49,17 +59,31 @@ class Labelled:
     def tables(self, names: tuple[str, ...], *, resident: bool = True) -> Tables:
         """The partitions, with X's columns under the `names` by which the model or the roles know them."""
         names = (*names, *self.roles.labelling)
-        parts: Tables = self.runner.adopt(self.items, resident=resident) if self.lazy else Partitions(self.items)
+        parts: Tables = (
+            self.runner.adopt(self.items, resident=resident) if self.lazy else Partitions(self.items)
+        )
         return parts.map(lambda own: [table.renamed(names) for table in own])
+
+
+def _header(X: Any) -> Table:
+    """A frame whose columns are 0, 1, … trains as a bare array does."""
+    table = as_table(X)
+    return replace(table, named=table.named and table.names != positional_names(len(table.names)))
 
 
 def _flat(y: Any) -> Any:
     if not hasattr(y, "__len__") or isinstance(y, list | tuple):
         y = np.asarray(y)
-    if len(shape := getattr(y, "shape", ())) != 2 or shape[1] != 1:
+    if getattr(y, "shape", ())[1:] != (1,):
         return y
-    warnings.warn("A column-vector y was passed when a 1d array was expected.", DataConversionWarning, stacklevel=4)
-    return y[y.columns[0]] if hasattr(y, "iloc") else (y if library_of(y) == "dask" or device_of(y) == "cuda" else np.asarray(y))[:, 0]
+    warnings.warn(
+        "A column-vector y was passed when a 1d array was expected.", DataConversionWarning, stacklevel=4
+    )
+    return (
+        y[y.columns[0]]
+        if hasattr(y, "iloc")
+        else (y if library_of(y) == "dask" or device_of(y) == "cuda" else np.asarray(y))[:, 0]
+    )
 
 
 def seed_of(random_state: Any) -> Any:
@@ -73,7 +97,10 @@ def column_names(given: Any, header: Table, what: str) -> list[str]:
     if isinstance(given, str):
         raise InputError(f'{what} is a list of columns, as in ["{given}"].')
     by_place = dict(enumerate(header.names))
-    return [str(name).strip() if str(name) in header.names else by_place.get(name, str(name).strip()) for name in given]
+    return [
+        str(name).strip() if str(name) in header.names else by_place.get(name, str(name).strip())
+        for name in given
+    ]
 
 
 def lazy_or_now(X: Any, work: Callable[[Any], Any]) -> Any:

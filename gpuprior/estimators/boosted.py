@@ -59,28 +59,47 @@ class _Boosted(BaseEstimator):
         tags.transformer_tags = TransformerTags(preserves_dtype=["float32"])
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, validation: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, validation: Any = None
+    ) -> Self:
         """Train. `validation` is `(X, y)` or `(X, y, sample_weight)`, held out in place of folds."""
         return self._learn(training.train, None, X, y, sample_weight, groups, validation)
 
     def tune(
-        self, X: Any, y: Any, grid: Mapping[str, Sequence[Any]], *, resampling: str = "bootstrap",
-        repeats: int | None = None, sample_weight: Any = None, groups: Any = None,
+        self,
+        X: Any,
+        y: Any,
+        grid: Mapping[str, Sequence[Any]],
+        *,
+        resampling: str = "bootstrap",
+        repeats: int | None = None,
+        sample_weight: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Resample a grid of settings, then fit the best cell. The table is left in `tuning_`."""
         asked = Tuning.checked({"grid": grid, "resampling": resampling, "repeats": repeats}, "tune")
-        return self._learn(lambda data, settings: tuning.tune(data, settings, asked), None, X, y, sample_weight, groups, None)
+        return self._learn(
+            lambda data, settings: tuning.tune(data, settings, asked), None, X, y, sample_weight, groups, None
+        )
 
     def calibrate(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Refit the leaf values of the trees as they are, on rows that they have not seen."""
         return self._learn(training.recalibrate, self._model, X, y, sample_weight, groups, None)
 
     def _learn(
-        self, learn: Callable[[Prepared, Settings], Trained], start: Model | None,
-        X: Any, y: Any, sample_weight: Any, groups: Any, validation: Any,
+        self,
+        learn: Callable[[Prepared, Settings], Trained],
+        start: Model | None,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        groups: Any,
+        validation: Any,
     ) -> Self:
         settings, data = self._settings(), Labelled.of(X, y, sample_weight, groups)
-        if validation is not None and (not isinstance(validation, tuple | list) or len(validation) not in (2, 3)):
+        if validation is not None and (
+            not isinstance(validation, tuple | list) or len(validation) not in (2, 3)
+        ):
             raise InputError("validation is (X, y) or (X, y, sample_weight).")
         held_out = validation and Labelled.of(*validation)
         if held_out and held_out.lazy != data.lazy:
@@ -89,15 +108,23 @@ class _Boosted(BaseEstimator):
 
         def attempt() -> Model:
             model, tables = (start, _aligned(start, data)) if start else self._sketch(data, settings)
-            prepared = training.prepare(model, tables, replace(data.roles, densities={} if start else self._densities(data)), device)
+            prepared = training.prepare(
+                model, tables, replace(data.roles, densities={} if start else self._densities(data)), device
+            )
             if held_out:
                 prepared = training.with_validation(prepared, _aligned(model, held_out), held_out.roles)
             return learn(prepared, settings).model
 
         with threads.limit(self.n_jobs), training.explaining_memory():
             model = data.runner.retrying(attempt)
-        column = name if isinstance(name := getattr(y, "name", None), str) and hasattr(y, "index") else model.target.column
-        return self._holding(replace(model, target=replace(model.target, column=column), weight=start and start.weight))  # type: ignore[arg-type]
+        # What `gpuprior evaluate` should look for in a file. Weights passed apart have no name.
+        name = getattr(y, "name", None)
+        target = (
+            replace(model.target, column=name)
+            if isinstance(name, str) and hasattr(y, "index")
+            else model.target
+        )
+        return self._holding(replace(model, target=target, weight=start.weight if start else None))
 
     def _settings(self) -> Settings:
         given = {key: getattr(self, key) for key in Settings.model_fields}
@@ -115,20 +142,28 @@ class _Boosted(BaseEstimator):
         if self.prior is not None and not isinstance(self.prior, Prior):
             raise InputError(f"prior must be a gpuprior.Prior, not {type(self.prior).__name__}.")
         listed: dict[str, Any] = {
-            key: column_names(given, data.header, key) for key in ("features", "drop", "categorical") if (given := getattr(self, key)) is not None
+            key: column_names(given, data.header, key)
+            for key in ("features", "drop", "categorical")
+            if (given := getattr(self, key)) is not None
         }
         roles = replace(
-            data.roles, **listed, prior=self.prior, positive=getattr(self, "positive", None),
-            costs=as_costs(getattr(self, "costs", None)), densities=self._densities(data),
+            data.roles,
+            **listed,
+            prior=self.prior,
+            positive=getattr(self, "positive", None),
+            costs=as_costs(getattr(self, "costs", None)),
+            densities=self._densities(data),
         )
         names = match_names(data.header.names, tuple(roles.mentioned))
         tables, power = data.tables(names), parameters.tweedie_power(settings)
-        return preparation.sketch(tables, (*names, *roles.labelling), roles, settings.task, power, "X", data.header.named), tables
+        return preparation.sketch(
+            tables, (*names, *roles.labelling), roles, settings.task, power, "X", data.header.named
+        ), tables
 
     def _holding(self, model: Model) -> Self:
         self.model_, self.n_features_in_ = model, len(model.schema.inputs)
         self.feature_importances_, self.tuning_ = model.forest.importance(), list(model.history.tuning)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if model.schema.named:
             self.feature_names_in_ = np.array(model.schema.inputs, object)
         if model.target.classes:
@@ -142,18 +177,32 @@ class _Boosted(BaseEstimator):
         return self.model_
 
     def _score(
-        self, X: Any, work: Callable[[Rows], scoring.Results], finish: Callable[[Any, scoring.Results], Any], model: Model | None = None, **options: bool
+        self,
+        X: Any,
+        work: Callable[[Rows], scoring.Results],
+        finish: Callable[[Any, scoring.Results], Any],
+        model: Model | None = None,
+        **options: bool,
     ) -> Any:
         own, device, n_jobs = model or self._model, self.device, self.n_jobs
 
         def score(block: Any) -> Any:
             with threads.limit(n_jobs):
-                return finish(block, scoring.in_memory(own, as_table(block), devices.choose(device), work, **options))
+                return finish(
+                    block, scoring.in_memory(own, as_table(block), devices.choose(device), work, **options)
+                )
 
         return lazy_or_now(X, score)
 
-    def _by_rows(self, X: Any, work: Callable[[Rows], devices.Array], *, flat: bool = False, whole: bool = False) -> Any:
-        return self._score(X, lambda rows: {"": work(rows)}, lambda _, found: found[""][0] if flat else found[""].T, whole=whole)
+    def _by_rows(
+        self, X: Any, work: Callable[[Rows], devices.Array], *, flat: bool = False, whole: bool = False
+    ) -> Any:
+        return self._score(
+            X,
+            lambda rows: {"": work(rows)},
+            lambda _, found: found[""][0] if flat else found[""].T,
+            whole=whole,
+        )
 
     def predict_margin(self, X: Any) -> Any:
         """Prior plus trees on the link scale, without variants. Two classes: the positive one's."""
@@ -174,18 +223,33 @@ class _Boosted(BaseEstimator):
     def apply(self, X: Any) -> Any:
         """XGBoost's node number of each row's leaf, rows by trees."""
         model = self._model
-        return self._by_rows(X, lambda rows: walk.leaf_numbers(model.forest, model.features(rows.matrix)), whole=True)
+        return self._by_rows(
+            X, lambda rows: walk.leaf_numbers(model.forest, model.features(rows.matrix)), whole=True
+        )
 
     def decide(self, X: Any, costs: Costs | None = None) -> Any:
         """Probabilities, the prediction and, with costs, the action of least expected cost."""
         model = self._model.with_costs(as_costs(costs))
-        return self._score(X, lambda rows: scoring.decide(model, rows), lambda block, found: frame_like(block, found, scoring.labels(model)), model, costs=True)
+        return self._score(
+            X,
+            lambda rows: scoring.decide(model, rows),
+            lambda block, found: frame_like(block, found, scoring.labels(model)),
+            model,
+            costs=True,
+        )
 
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None, costs: Costs | None = None) -> Evaluation:
         """The metrics as a dict, which also has `figures()` and `report(path)`."""
         model, data = self._model.with_costs(as_costs(costs)), Labelled.of(X, y, sample_weight)
         with threads.limit(self.n_jobs):
-            return evaluating.evaluate(model, _aligned(model, data, resident=False), iter, data.roles, data.runner.device(self.device), "X")
+            return evaluating.evaluate(
+                model,
+                _aligned(model, data, resident=False),
+                iter,
+                data.roles,
+                data.runner.device(self.device),
+                "X",
+            )
 
     def inspect(self) -> dict[str, Any]:
         """What the model needs and what it learnt, as `gpuprior inspect --json` prints it."""
@@ -200,7 +264,9 @@ class _Boosted(BaseEstimator):
 
 
 def _aligned(model: Model, data: Labelled, *, resident: bool = True) -> Tables:
-    return data.tables(scoring.aligned(model, data.header, scoring.cost_columns(model)).names, resident=resident)
+    return data.tables(
+        scoring.aligned(model, data.header, scoring.cost_columns(model)).names, resident=resident
+    )
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -227,7 +293,9 @@ class PriorClassifier(ClassifierMixin, _Boosted):
         """The most probable class. For the least costly action, see `decide`."""
         model, classes = self._model, self.classes_
         return self._score(
-            X, lambda rows: {"": likeliest(model.respond(rows), model.target.shown)}, lambda block, found: labels_like(block, classes, found[""])
+            X,
+            lambda rows: {"": likeliest(model.respond(rows), model.target.shown)},
+            lambda block, found: labels_like(block, classes, found[""]),
         )
 
 
@@ -245,13 +313,28 @@ def _estimator(model: Model, **options: Any) -> PriorClassifier | PriorRegressor
     """The fitted estimator, with parameters from which a clone would train the same model."""
     schema, classes, costs = model.schema, model.target.classes, model.costs
     known = {key: value for key, value in model.history.settings.items() if key in Settings.model_fields}
-    labels = [feature.name for feature, label in zip(schema.features, model.forest.categorical, strict=False) if label]
-    options |= known | {"task": model.loss.task, "prior": model.prior.as_given(classes), "features": list(schema.names), "categorical": labels}
+    labels = [
+        feature.name
+        for feature, label in zip(schema.features, model.forest.categorical, strict=False)
+        if label
+    ]
+    options |= known | {
+        "task": model.loss.task,
+        "prior": model.prior.as_given(classes),
+        "features": list(schema.names),
+        "categorical": labels,
+    }
     if not classes:
         return PriorRegressor(**options)._holding(model)
     return PriorClassifier(
         **options,
-        costs=costs and Costs({action: dict(zip(classes, row, strict=True)) for action, row in zip(costs.actions, costs.cells, strict=True)}),  # type: ignore[arg-type]
+        costs=costs
+        and Costs(
+            {
+                action: dict(zip(classes, row, strict=True))
+                for action, row in zip(costs.actions, costs.cells, strict=True)
+            }
+        ),  # type: ignore[arg-type]
         positive=classes[1] if len(classes) == 2 else None,
         densities={schema.names[own.feature]: own.family for own in model.densities},
     )._holding(model)
@@ -263,10 +346,17 @@ def load(path: str | os.PathLike[str], *, device: str = "auto") -> PriorClassifi
 
 
 def from_xgboost(
-    booster: Any, prior: Prior | None = None, *, classes: Sequence[Any] | None = None, costs: Costs | None = None, device: str = "auto"
+    booster: Any,
+    prior: Prior | None = None,
+    *,
+    classes: Sequence[Any] | None = None,
+    costs: Costs | None = None,
+    device: str = "auto",
 ) -> PriorClassifier | PriorRegressor:
     """Score as a `Booster` does. Give as `prior` the margin that it was trained with, if any.
 
     `classes` names its classes 0, 1, … in order.
     """
-    return _estimator(exchange.from_booster(booster, prior, classes).with_costs(as_costs(costs)), device=device)
+    return _estimator(
+        exchange.from_booster(booster, prior, classes).with_costs(as_costs(costs)), device=device
+    )

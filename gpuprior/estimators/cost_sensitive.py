@@ -35,14 +35,27 @@ class CostSensitiveClassifier(Wrapper):
     """
 
     def __init__(
-        self, estimator: Any, costs: Costs | Mapping[Any, Any], variants: int | str = 10, variant_scale: float | str = "auto",
-        *, categorical: Any = None, random_state: Any = 0,
+        self,
+        estimator: Any,
+        costs: Costs | Mapping[Any, Any],
+        variants: int | str = 10,
+        variant_scale: float | str = "auto",
+        *,
+        categorical: Any = None,
+        random_state: Any = 0,
     ) -> None:
-        self.estimator, self.costs, self.variants, self.variant_scale = estimator, costs, variants, variant_scale
+        self.estimator, self.costs, self.variants, self.variant_scale = (
+            estimator,
+            costs,
+            variants,
+            variant_scale,
+        )
         self.categorical, self.random_state = categorical, random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        settings = Settings.checked({"variants": self.variants, "variant_scale": self.variant_scale}, type(self).__name__)
+        settings = Settings.checked(
+            {"variants": self.variants, "variant_scale": self.variant_scale}, type(self).__name__
+        )
         table, rows = self._labels(X, y, sample_weight, groups)
         self.costs_ = cost_tables.resolve(as_costs(self.costs) or Costs({}), self.target_)
         self.costs_.read(table)
@@ -55,20 +68,30 @@ class CostSensitiveClassifier(Wrapper):
         self.variants_ = None
         if self.moved_ and settings.variants:
             matrix = self._matrix(table)
-            self.profiles_ = preparation.profiles(Partitions([Rows(matrix)]), np.zeros(len(matrix)), [False] * len(matrix))
-            self.variants_ = self._choose_variants(X, replace(rows, matrix=matrix), settings, sample_weight is not None)
+            self.profiles_ = preparation.profiles(
+                Partitions([Rows(matrix)]), np.zeros(len(matrix)), [False] * len(matrix)
+            )
+            self.variants_ = self._choose_variants(
+                X, replace(rows, matrix=matrix), settings, sample_weight is not None
+            )
         self.variant_scale_ = self.variants_.scale if self.variants_ else 0.0
         return self
 
     def _choose_variants(self, X: Any, rows: Rows, settings: Settings, weighted: bool) -> Variants | None:
         count = nearby.DEFAULT_COUNT if settings.variants == "auto" else settings.variants
         scales = SCALES if settings.variant_scale == "auto" else [settings.variant_scale]
-        candidates = [Variants.draw(count, scale, len(self.moved_), seed_of(self.random_state)) for scale in scales]
+        candidates = [
+            Variants.draw(count, scale, len(self.moved_), seed_of(self.random_state)) for scale in scales
+        ]
         if len(candidates) == 1 and settings.variants != "auto":
             return candidates[0]
         sums = np.zeros((len(candidates), 4))
         for mask in self._held_out_masks(rows, 5):
-            estimator, held, own = self._fit_clone(X, rows, ~mask, weighted), rows.where(mask), rows_of(X, mask)
+            estimator, held, own = (
+                self._fit_clone(X, rows, ~mask, weighted),
+                rows.where(mask),
+                rows_of(X, mask),
+            )
             responses = (self._averaged(estimator, own, held.matrix, each) for each in (None, *candidates))
             plain, *tried = (Loss("classification").of_rows(response, held.target) for response in responses)
             sums += nearby.compare(plain, tried, held.weight)
@@ -95,23 +118,38 @@ class CostSensitiveClassifier(Wrapper):
             if hasattr(X, "columns"):
                 frame = nw.from_native(X, eager_only=True)
                 backend = nw.get_native_namespace(frame)
-                return frame.with_columns(nw.new_series(frame.columns[at], own, backend=backend) for at, own in zip(places, values, strict=True)).to_native()
+                return frame.with_columns(
+                    nw.new_series(frame.columns[at], own, backend=backend)
+                    for at, own in zip(places, values, strict=True)
+                ).to_native()
             copy = X.astype(object if X.dtype == object else float)
             copy[:, places] = move(values.T, device_of(X))
             return copy
 
-        return nearby.average(lambda values: self._probabilities(estimator, with_values(values)), matrix, variants.moves(self.profiles_))
+        return nearby.average(
+            lambda values: self._probabilities(estimator, with_values(values)),
+            matrix,
+            variants.moves(self.profiles_),
+        )
 
     def _response(self, X: Any) -> np.ndarray:
         X, table = self._aligned(X)
-        return self._averaged(self.estimator_, X, self._matrix(table), self.variants_) if len(table) else np.empty((len(self.classes_), 0))
+        return (
+            self._averaged(self.estimator_, X, self._matrix(table), self.variants_)
+            if len(table)
+            else np.empty((len(self.classes_), 0))
+        )
 
     def _decided(self, X: Any) -> dict[str, Any]:
         response, table = self._response(X), self._aligned(X, self.costs_.needs)[1]
         response = move(response, table.device)
         decision, expected_cost = self.costs_.decide(response, self.costs_.read(table))
         probabilities = {f"p_{label}": own for label, own in zip(self.target_.classes, response, strict=True)}
-        return probabilities | {"prediction": likeliest(response), "decision": decision, "expected_cost": expected_cost}
+        return probabilities | {
+            "prediction": likeliest(response),
+            "decision": decision,
+            "expected_cost": expected_cost,
+        }
 
     def predict_proba(self, X: Any) -> Any:
         check_is_fitted(self)
@@ -120,7 +158,9 @@ class CostSensitiveClassifier(Wrapper):
     def predict(self, X: Any) -> Any:
         """The action of least expected cost."""
         check_is_fitted(self)
-        return lazy_or_now(X, lambda block: labels_like(block, self.costs_.actions, self._decided(block)["decision"]))
+        return lazy_or_now(
+            X, lambda block: labels_like(block, self.costs_.actions, self._decided(block)["decision"])
+        )
 
     def decide(self, X: Any) -> Any:
         """The same table as `PriorClassifier.decide`."""

@@ -43,7 +43,9 @@ class DensityFeatures(TransformerMixin, BaseEstimator):
 
     def _by_column(self, header: Table) -> dict[str, str]:
         if isinstance(self.families, Mapping):
-            return dict(zip(column_names(self.families, header, "families"), self.families.values(), strict=True))
+            return dict(
+                zip(column_names(self.families, header, "families"), self.families.values(), strict=True)
+            )
         families = [self.families] * len(header.names) if isinstance(self.families, str) else self.families
         if len(families) != len(header.names):
             raise InputError(f"There are {len(families)} families for {len(header.names)} columns.")
@@ -64,7 +66,10 @@ class DensityFeatures(TransformerMixin, BaseEstimator):
         rows = rows.only(list(rows.results(len)))
         if not rows.sum(lambda own: float(own.weight.sum())):
             raise InputError("The weights are all zero.")
-        self.densities_ = [densities.fit(rows, at, name, family, len(target.classes)) for at, (name, family) in enumerate(families.items())]
+        self.densities_ = [
+            densities.fit(rows, at, name, family, len(target.classes))
+            for at, (name, family) in enumerate(families.items())
+        ]
         self.families_ = {name: own.family for name, own in zip(families, self.densities_, strict=True)}
         self.schema_ = Schema(tuple(map(Feature, families)), header.names, header.named)
         self.classes_, self.n_features_in_ = np.array(target.classes), len(header.names)
@@ -87,4 +92,7 @@ class DensityFeatures(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         inputs = self.schema_.inputs
         spelt = dict(zip(inputs, inputs if input_features is None else input_features, strict=True))
-        return np.array([f"{spelt[name]}_density_{label}" for name in self.schema_.names for label in self.classes_], object)
+        return np.array(
+            [f"{spelt[name]}_density_{label}" for name in self.schema_.names for label in self.classes_],
+            object,
+        )

@@ -27,7 +27,9 @@ def _leaf_numbers(estimator: Any, X: Any) -> np.ndarray:
     elif hasattr(estimator, "booster_"):  # LightGBM
         found = estimator.predict(X, pred_leaf=True)
     else:
-        raise InputError(f"{type(estimator).__name__} gives no leaves: it needs `apply`, or LightGBM's `pred_leaf`.")
+        raise InputError(
+            f"{type(estimator).__name__} gives no leaves: it needs `apply`, or LightGBM's `pred_leaf`."
+        )
     return found.reshape(len(found), -1).T.astype(np.int64)
 
 
@@ -52,7 +54,9 @@ class _Member:
     def leaves(self, X: Any, outputs: int, device: Device) -> Leaves:
         trees, output = self.layout(outputs)
         starts = starts_of(self.sizes[trees])
-        ranks = np.minimum(_leaf_numbers(self.estimator, X), self.sizes[:, None] - 1).astype(rank_type(starts))
+        ranks = np.minimum(_leaf_numbers(self.estimator, X), self.sizes[:, None] - 1).astype(
+            rank_type(starts)
+        )
         return Leaves(move(np.ascontiguousarray(ranks[trees]), device), starts, output, outputs)
 
 
@@ -62,7 +66,15 @@ class LeafCalibratedClassifier(Wrapper):
     A clone is fitted to each of `folds` folds, and their calibrated margins are averaged.
     """
 
-    def __init__(self, estimator: Any, *, folds: int = 5, solver: str = "native", device: str = "auto", random_state: Any = 0) -> None:
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        folds: int = 5,
+        solver: str = "native",
+        device: str = "auto",
+        random_state: Any = 0,
+    ) -> None:
         self.estimator, self.folds, self.solver = estimator, folds, solver
         self.device, self.random_state = device, random_state
 
@@ -75,8 +87,15 @@ class LeafCalibratedClassifier(Wrapper):
 
         def walked(member: _Member, mask: np.ndarray) -> Walked:
             own = rows_of(X, mask)
-            arrays = np.zeros((loss.outputs, mask.sum())), self._score(member, own), rows.target[mask], weight[mask]
-            return Walked(member.leaves(own, loss.outputs, device), *(move(array, device) for array in arrays))
+            arrays = (
+                np.zeros((loss.outputs, mask.sum())),
+                self._score(member, own),
+                rows.target[mask],
+                weight[mask],
+            )
+            return Walked(
+                member.leaves(own, loss.outputs, device), *(move(array, device) for array in arrays)
+            )
 
         self.members_, sides = [], []
         for held_out in self._held_out_masks(rows, self.folds if self.folds > 1 else 5)[: self.folds]:
@@ -85,7 +104,10 @@ class LeafCalibratedClassifier(Wrapper):
             self.members_.append(member)
             sides.append(Sides(walked(member, ~held_out), walked(member, held_out)))
         layouts = [own.training.leaves for own in sides]
-        sizes, rounds = [int(own.starts[-1]) for own in layouts], [len(own.output) / loss.outputs for own in layouts]
+        sizes, rounds = (
+            [int(own.starts[-1]) for own in layouts],
+            [len(own.output) / loss.outputs for own in layouts],
+        )
         self.calibration_ = calibration.calibrate(Partitions([sides]), loss, sizes, rounds, self.solver)
         self.estimators_ = [member.estimator for member in self.members_]
         return self

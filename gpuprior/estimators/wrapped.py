@@ -25,7 +25,13 @@ def indexable(X: Any) -> Any:
 
 def rows_of(X: Any, mask: np.ndarray) -> Any:
     at = np.flatnonzero(mask)
-    return X.iloc[at] if hasattr(X, "iloc") else X.take(at) if library_of(X) == "pyarrow" else _safe_indexing(X, at)
+    return (
+        X.iloc[at]
+        if hasattr(X, "iloc")
+        else X.take(at)
+        if library_of(X) == "pyarrow"
+        else _safe_indexing(X, at)
+    )
 
 
 class Wrapper(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -54,12 +60,21 @@ class Wrapper(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         if not weight.any():
             raise InputError("The weights are all zero.")
         key = None if groups is None else to_host(group_keys(table, GROUP))
-        return data.header, Rows(np.empty((0, len(table))), target=to_host(self.target_.encode(table, TARGET)), weight=weight, key=key)
+        return data.header, Rows(
+            np.empty((0, len(table))),
+            target=to_host(self.target_.encode(table, TARGET)),
+            weight=weight,
+            key=key,
+        )
 
     def _held_out_masks(self, rows: Rows, count: int) -> list[np.ndarray]:
         """The folds whose other rows hold more than one class, so that an estimator can fit."""
         parts, seed = Partitions[Rows]([rows]), seed_of(self.random_state)
-        dealt = folds.by_position(parts, count, len(self.classes_), seed) if rows.key is None else folds.by_group(parts, count, seed)
+        dealt = (
+            folds.by_position(parts, count, len(self.classes_), seed)
+            if rows.key is None
+            else folds.by_group(parts, count, seed)
+        )
         masks = [dealt.items[0].fold == number for number in range(count)]
         masks = [mask for mask in masks if mask.any() and len(np.unique(rows.target[~mask])) > 1]
         if not masks:
@@ -68,12 +83,15 @@ class Wrapper(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def _fit_clone(self, X: Any, rows: Rows, mask: np.ndarray, weighted: bool) -> Any:
         options = {"sample_weight": rows.weight[mask]} if weighted else {}
-        return clone(self.estimator).fit(X if mask.all() else rows_of(X, mask), self.classes_[rows.target[mask].astype(int)], **options)
+        return clone(self.estimator).fit(
+            X if mask.all() else rows_of(X, mask), self.classes_[rows.target[mask].astype(int)], **options
+        )
 
     def _probabilities(self, estimator: Any, X: Any) -> np.ndarray:
         """Classes by rows, with zeros for a class that this estimator never met."""
         given = move(estimator.predict_proba(X), "cpu")
         found = np.zeros((len(self.classes_), len(given)))
-        found[[self.target_.index(label, "the estimator's classes") for label in to_host(estimator.classes_)]] = given.T
+        found[
+            [self.target_.index(label, "the estimator's classes") for label in to_host(estimator.classes_)]
+        ] = given.T
         return found
-

@@ -12,6 +12,7 @@ whatever the tree's shape. Bit b of a row's rank is the parity of `past[k]` over
 of 2**b, and transposing those bits gives a byte for each row, which looks up the leaf's value.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ from gpuprior.forest.simd import (
 BLOCK = 8 * WIDTH
 WORDS = WIDTH // 8  # of uint64 in a mask
 MOST_LEAVES = (1 << 16) - 1  # ranks are two bytes
+MOST_BINS = 1 << 24  # a mask's first byte is counted in int32
 
 
 class Circuit(NamedTuple):
@@ -74,7 +76,7 @@ def build(forest: Forest, columns: np.ndarray) -> Circuit:
     by_column = np.argsort(asked_of.astype(np.uint16), kind="stable")
     bounds = starts_of(np.bincount(asked_of, minlength=len(columns)))
     mask, heaps, bin_starts = np.empty(len(asked), np.uint32), [], [1 + len(columns)]
-    for start, stop in zip(bounds, bounds[1:], strict=False):
+    for start, stop in itertools.pairwise(bounds):
         cuts, which = np.unique(asked[by_column[start:stop]], return_inverse=True)
         mask[by_column[start:stop]] = bin_starts[-1] + 1 + which
         heaps.append(_heap(cuts))

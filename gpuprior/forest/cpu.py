@@ -63,7 +63,7 @@ def _layout(forest: Forest) -> Layout:
     circuit, leaves = sliced.build(forest, columns), np.diff(order.leaf_starts)
     gates = len(splits) + 40 * forest.trees + circuit.bin_starts[-1] + 300 * len(columns)
     fewest = math.ceil(gates / (_GATES_PER_STEP * (1 + np.log2(leaves + 1).sum())))
-    if leaves.max(initial=0) > sliced.MOST_LEAVES:
+    if leaves.max(initial=0) > sliced.MOST_LEAVES or circuit.bin_starts[-1] > sliced.MOST_BINS:
         fewest = BLOCK + 1
     places = np.full(len(forest.categorical), len(columns) * BLOCK)
     places[columns] = np.arange(len(columns)) * BLOCK
@@ -138,7 +138,9 @@ def _move(moves: Moves, variant: int, columns: np.ndarray, block: np.ndarray, mo
 
 
 @inline
-def _add_response(link: int, sums: np.ndarray, prior: np.ndarray, r: int, row: int, out: np.ndarray, spare: np.ndarray) -> None:
+def _add_response(
+    link: int, sums: np.ndarray, prior: np.ndarray, r: int, row: int, out: np.ndarray, spare: np.ndarray
+) -> None:
     own = row if prior.shape[1] > 1 else 0
     if link == Link.LOGIT:
         margin = prior[0, own] + sums[r]
@@ -164,8 +166,17 @@ def _add_response(link: int, sums: np.ndarray, prior: np.ndarray, r: int, row: i
 
 @kernel
 def _respond(
-    layout: Layout, source: Any, start: int, stop: int, prior: np.ndarray, link: int, moves: Moves,
-    work: Scratch, blocks: np.ndarray, spare: np.ndarray, out: np.ndarray,
+    layout: Layout,
+    source: Any,
+    start: int,
+    stop: int,
+    prior: np.ndarray,
+    link: int,
+    moves: Moves,
+    work: Scratch,
+    blocks: np.ndarray,
+    spare: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     size = (len(layout.columns) + 1) * BLOCK
     own, moved, sums = blocks[:size], blocks[size : 2 * size], blocks[2 * size :]
@@ -184,7 +195,9 @@ def _respond(
             else:
                 for tree in range(len(layout.output)):
                     for r in range(rows):
-                        sums[layout.output[tree] * BLOCK + r] += layout.values[_follow(layout, tree, block, r)]
+                        sums[layout.output[tree] * BLOCK + r] += layout.values[
+                            _follow(layout, tree, block, r)
+                        ]
             for r in range(rows):
                 _add_response(link, sums, prior, r, row + r, out, spare)
 
@@ -206,8 +219,14 @@ def respond(forest: Forest, matrix: np.ndarray, prior: np.ndarray, link: Link, m
 
 @kernel
 def _label(
-    layout: Layout, source: Any, start: int, stop: int, labels: np.ndarray, work: Scratch,
-    block: np.ndarray, out: np.ndarray,
+    layout: Layout,
+    source: Any,
+    start: int,
+    stop: int,
+    labels: np.ndarray,
+    work: Scratch,
+    block: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     for row in range(start, stop, BLOCK):
         rows = min(BLOCK, stop - row)
@@ -227,7 +246,16 @@ def label(forest: Forest, matrix: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
     def run(span: slice) -> None:
         block = sliced.aligned((len(layout.columns) + 1) * BLOCK, np.float32)
-        _label(layout, source, span.start, span.stop, labels, _scratch(layout, span.stop - span.start), block, out)
+        _label(
+            layout,
+            source,
+            span.start,
+            span.stop,
+            labels,
+            _scratch(layout, span.stop - span.start),
+            block,
+            out,
+        )
 
     threads.each(run, threads.spans(rows, least=_LEAST_ROWS, step=BLOCK))
     return out
@@ -235,8 +263,13 @@ def label(forest: Forest, matrix: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 @kernel
 def _gather(
-    ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, weights: np.ndarray, start: int,
-    stop: int, out: np.ndarray,
+    ranks: np.ndarray,
+    starts: np.ndarray,
+    output: np.ndarray,
+    weights: np.ndarray,
+    start: int,
+    stop: int,
+    out: np.ndarray,
 ) -> None:
     for top in range(start, stop, 8 * BLOCK):
         bottom = min(top + 8 * BLOCK, stop)
@@ -250,7 +283,9 @@ def _gather(
                 total[r] += weights[first + rank[r]]
 
 
-def gather(ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, weights: np.ndarray, outputs: int) -> np.ndarray:
+def gather(
+    ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, weights: np.ndarray, outputs: int
+) -> np.ndarray:
     out, table = np.zeros((outputs, ranks.shape[1]), np.float32), _padded(weights)
     threads.each(
         lambda span: _gather(ranks, starts, output, table, span.start, span.stop, out),
@@ -261,8 +296,15 @@ def gather(ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, weights: n
 
 @kernel
 def _scatter(
-    ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, residuals: np.ndarray, start: int,
-    stop: int, cells: np.ndarray, joint: np.ndarray, out: np.ndarray,
+    ranks: np.ndarray,
+    starts: np.ndarray,
+    output: np.ndarray,
+    residuals: np.ndarray,
+    start: int,
+    stop: int,
+    cells: np.ndarray,
+    joint: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Stores set the pace, so two small trees share one histogram, of their pairs of leaves."""
     for k in range(len(residuals)):
@@ -301,7 +343,17 @@ def scatter(ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, residuals
     out, rows = np.zeros(starts[-1], np.int64), ranks.shape[1]
 
     def run(span: slice) -> None:
-        _scatter(ranks, starts, output, residuals, span.start, span.stop, np.empty(rows, np.uint16), np.zeros(_PAIRS, np.int64), out)
+        _scatter(
+            ranks,
+            starts,
+            output,
+            residuals,
+            span.start,
+            span.stop,
+            np.empty(rows, np.uint16),
+            np.zeros(_PAIRS, np.int64),
+            out,
+        )
 
     threads.each(run, threads.spans(len(ranks), least=1 + _LEAST_ENTRIES // (1 + rows)))
     return out

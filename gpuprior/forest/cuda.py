@@ -5,7 +5,16 @@ from typing import Any, NamedTuple
 import cupy as cp
 import numpy as np
 
-from gpuprior.forest.cuda_kernels import SCATTER_ROWS, UNROLLED, WARP, Shape, gather_kernel, label_kernel, respond_kernel, scatter_kernel
+from gpuprior.forest.cuda_kernels import (
+    SCATTER_ROWS,
+    UNROLLED,
+    WARP,
+    Shape,
+    gather_kernel,
+    label_kernel,
+    respond_kernel,
+    scatter_kernel,
+)
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.nodes import Forest, starts_of
 from gpuprior.runtime.device import Array
@@ -29,7 +38,9 @@ def _shape(columns: int, nodes: int, depth: int, categories: bool) -> Shape:
     rows = min(MOST_ROWS, fit // WARP * WARP if fit >= WARP else 1 << (fit.bit_length() - 1))
     bits = columns.bit_length()
     link_bits = 32 if 3 + nodes.bit_length() + bits <= 32 else 64
-    return Shape(columns, bits, link_bits, min(depth, UNROLLED + 1), categories, rows, max(1, THREADS // rows))
+    return Shape(
+        columns, bits, link_bits, min(depth, UNROLLED + 1), categories, rows, max(1, THREADS // rows)
+    )
 
 
 def _layout(forest: Forest) -> Layout:
@@ -41,7 +52,9 @@ def _layout(forest: Forest) -> Layout:
     leaves = np.diff(order.leaf_starts)
     roots = starts_of(2 * leaves - 1)  # the last is an extra tree, one leaf of zero, for padding
     categorical = forest.categorical[forest.feature[splits]]
-    shape = _shape(len(columns), 2 * int(leaves.max(initial=1)), int(order.depth.max(initial=0)), bool(categorical.any()))
+    shape = _shape(
+        len(columns), 2 * int(leaves.max(initial=1)), int(order.depth.max(initial=0)), bool(categorical.any())
+    )
 
     # Split number j of a tree has its children at 2j + 1 and 2j + 2.
     tree = np.repeat(np.arange(forest.trees), leaves - 1)
@@ -78,7 +91,10 @@ def _layout(forest: Forest) -> Layout:
         columns,
         nodes=tuple(map(cp.asarray, nodes)),
         roots=cp.asarray(roots, np.int32),
-        fours=(cp.asarray(np.concatenate(fours), np.int32), cp.asarray(starts_of([len(own) for own in fours]), np.int32)),
+        fours=(
+            cp.asarray(np.concatenate(fours), np.int32),
+            cp.asarray(starts_of([len(own) for own in fours]), np.int32),
+        ),
         leaf_places=place[order.leaves],
     )
     cp.cuda.get_current_stream().synchronize()  # other threads will read it on their own streams
@@ -103,9 +119,17 @@ def respond(forest: Forest, matrix: Array, prior: Array, link: Link, moves: Move
     margins = cp.empty(out.size if link == Link.SOFTMAX else 1, np.float64)
     bounds = (cp.asarray(array[..., layout.columns].ravel()) for array in moves)
     _launch(
-        respond_kernel(layout.shape, link), layout, matrix, *layout.fours,
-        prior.ravel(), np.int64(prior.shape[1]), np.int32(forest.outputs),
-        *bounds, np.int32(len(moves.steps)), margins, out.ravel(),
+        respond_kernel(layout.shape, link),
+        layout,
+        matrix,
+        *layout.fours,
+        prior.ravel(),
+        np.int64(prior.shape[1]),
+        np.int32(forest.outputs),
+        *bounds,
+        np.int32(len(moves.steps)),
+        margins,
+        out.ravel(),
     )
     if len(moves.steps) > 1:
         out /= len(moves.steps)
@@ -117,14 +141,28 @@ def label(forest: Forest, matrix: Array, labels: np.ndarray) -> Array:
     by_node = np.zeros(len(layout.nodes[1]), labels.dtype)
     by_node[layout.leaf_places] = labels
     out = cp.empty((forest.trees, matrix.shape[1]), labels.dtype)
-    _launch(label_kernel(layout.shape), layout, matrix, layout.roots, np.int32(forest.trees), cp.asarray(by_node), out.ravel())
+    _launch(
+        label_kernel(layout.shape),
+        layout,
+        matrix,
+        layout.roots,
+        np.int32(forest.trees),
+        cp.asarray(by_node),
+        out.ravel(),
+    )
     return out
 
 
 def _leaf_arguments(ranks: Array, starts: np.ndarray, output: np.ndarray) -> tuple[Any, ...]:
     trees, rows = ranks.shape
     closed = np.append(output, -1)  # so that the last tree, too, ends a run of one output
-    return ranks.ravel(), np.int64(rows), np.int32(trees), cp.asarray(starts, np.int32), cp.asarray(closed, np.int32)
+    return (
+        ranks.ravel(),
+        np.int64(rows),
+        np.int32(trees),
+        cp.asarray(starts, np.int32),
+        cp.asarray(closed, np.int32),
+    )
 
 
 def gather(ranks: Array, starts: np.ndarray, output: np.ndarray, weights: np.ndarray, outputs: int) -> Array:
@@ -141,7 +179,9 @@ def scatter(ranks: Array, starts: np.ndarray, output: np.ndarray, residuals: Arr
     needed = 4 * WARP * int(np.diff(starts).max())
     shared = needed <= SHARED_BYTES
     scatter_kernel(shared)[len(ranks) * -(-ranks.shape[1] // SCATTER_ROWS), THREADS](
-        *_leaf_arguments(ranks, starts, output), residuals.ravel(), out,
+        *_leaf_arguments(ranks, starts, output),
+        residuals.ravel(),
+        out,
         shared_mem=needed if shared else 0,
     )
     return out.get().view(np.int64)

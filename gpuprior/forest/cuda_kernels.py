@@ -54,7 +54,9 @@ def _step(shape: Shape) -> Any:
     ONE, SEVERAL = word_type(1 << (shape.link_bits - 2)), word_type(1 << (shape.link_bits - 3))
 
     @jit.rawkernel(device=True)
-    def step(value: Any, link: Any, code_starts: Any, codes: Any, tile: Any, lane: Any, root: Any, at: Any) -> Any:
+    def step(
+        value: Any, link: Any, code_starts: Any, codes: Any, tile: Any, lane: Any, root: Any, at: Any
+    ) -> Any:
         word = link[at]
         x = tile[np.int32(word & COLUMN) * ROWS + lane]
         second = (-x if word < 0 else x) >= value[at]
@@ -89,10 +91,26 @@ def respond_kernel(shape: Shape, LINK: Link) -> Any:
 
     @jit.rawkernel()
     def respond(
-        X: Any, feature_stride: Any, row_stride: Any, n: Any, columns: Any,
-        value: Any, link: Any, code_starts: Any, codes: Any, roots: Any, root_starts: Any,
-        prior: Any, prior_rows: Any, outputs: Any,
-        steps: Any, low: Any, high: Any, variants: Any, margins: Any, out: Any,
+        X: Any,
+        feature_stride: Any,
+        row_stride: Any,
+        n: Any,
+        columns: Any,
+        value: Any,
+        link: Any,
+        code_starts: Any,
+        codes: Any,
+        roots: Any,
+        root_starts: Any,
+        prior: Any,
+        prior_rows: Any,
+        outputs: Any,
+        steps: Any,
+        low: Any,
+        high: Any,
+        variants: Any,
+        margins: Any,
+        out: Any,
     ) -> None:
         tile = jit.shared_memory(np.float32, None)
         thread = np.int32(jit.threadIdx.x)
@@ -131,7 +149,9 @@ def respond_kernel(shape: Shape, LINK: Link) -> Any:
                         c = step(value, link, code_starts, codes, tile, lane, rc, c)
                         d = step(value, link, code_starts, codes, tile, lane, rd, d)
                     if DEEP:
-                        while (link[a] & COLUMN) + (link[b] & COLUMN) + (link[c] & COLUMN) + (link[d] & COLUMN) < 4 * COLUMNS:
+                        while (link[a] & COLUMN) + (link[b] & COLUMN) + (link[c] & COLUMN) + (
+                            link[d] & COLUMN
+                        ) < 4 * COLUMNS:
                             a = step(value, link, code_starts, codes, tile, lane, ra, a)
                             b = step(value, link, code_starts, codes, tile, lane, rb, b)
                             c = step(value, link, code_starts, codes, tile, lane, rc, c)
@@ -183,8 +203,19 @@ def label_kernel(shape: Shape) -> Any:
 
     @jit.rawkernel()
     def label(
-        X: Any, feature_stride: Any, row_stride: Any, n: Any, columns: Any,
-        value: Any, link: Any, code_starts: Any, codes: Any, roots: Any, trees: Any, labels: Any, out: Any,
+        X: Any,
+        feature_stride: Any,
+        row_stride: Any,
+        n: Any,
+        columns: Any,
+        value: Any,
+        link: Any,
+        code_starts: Any,
+        codes: Any,
+        roots: Any,
+        trees: Any,
+        labels: Any,
+        out: Any,
     ) -> None:
         tile = jit.shared_memory(np.float32, None)
         lane = np.int32(jit.threadIdx.x) % ROWS

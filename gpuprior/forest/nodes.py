@@ -67,7 +67,7 @@ class Forest:
 
     @classmethod
     def empty(cls, categorical: Sequence[bool], outputs: int) -> "Forest":
-        arrays = {name: np.empty(0, dtype) for name, dtype in ARRAYS.items()}
+        arrays: dict[str, Any] = {name: np.empty(0, dtype) for name, dtype in ARRAYS.items()}
         return cls(**arrays | {"categorical": np.array(categorical, bool)}, outputs=outputs)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -5,7 +5,9 @@ bounds, and an index counts elements from the start of a contiguous array.
 """
 
 import operator
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
@@ -22,8 +24,20 @@ _features = get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 CAN_PERMUTE = "+avx512f" in _features
 
 # Without reference counts an array argument costs nothing, and no such function can allocate.
-kernel = njit(nogil=True, cache=True, _nrt=False, error_model="numpy")
-inline = njit(nogil=True, forceinline=True, _nrt=False, error_model="numpy")
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+inline = njit(forceinline=True, **_OPTIONS)
+
+
+def kernel(function: Any) -> Any:
+    """Compile once and keep the result on disk: beside the package, or else in the user's cache."""
+    # Numba watches only the function's own file, and would keep stale code from the others.
+    function.__qualname__ += f"_{_SOURCES:08x}"
+    try:
+        return njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # nowhere to write
+        return njit(**_OPTIONS)(function)
 
 
 class Vector(types.Type):
@@ -111,8 +125,12 @@ def transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, shift: 
         half, order = LANES // 2, ir.VectorType(ir.IntType(32), LANES)
         zips = [order([first + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for first in (0, half)]
         for _ in range(half.bit_length()):
-            lines = [builder.shuffle_vector(lines[i], lines[i + half], own) for i in range(half) for own in zips]
-        data, offsets = (context.make_array(signature.args[at])(context, builder, args[at]).data for at in (3, 5))
+            lines = [
+                builder.shuffle_vector(lines[i], lines[i + half], own) for i in range(half) for own in zips
+            ]
+        data, offsets = (
+            context.make_array(signature.args[at])(context, builder, args[at]).data for at in (3, 5)
+        )
         for j, line in enumerate(lines):
             at = builder.add(builder.load(builder.gep(offsets, [index(j)])), args[4])
             builder.store(line, builder.bitcast(builder.gep(data, [at]), vector.as_pointer()), align=1)

@@ -23,7 +23,9 @@ def _kernels(array: Array) -> Any:
 
 def _checked(forest: Forest, matrix: Array) -> Any:
     if len(matrix) != len(forest.categorical) or matrix.dtype != np.float32:
-        raise ValueError(f"Expected {len(forest.categorical)} float32 features, got {len(matrix)} of {matrix.dtype}.")
+        raise ValueError(
+            f"Expected {len(forest.categorical)} float32 features, got {len(matrix)} of {matrix.dtype}."
+        )
     return _kernels(matrix)
 
 

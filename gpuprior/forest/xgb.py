@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import xgboost
+from pydantic_core import from_json  # twice as fast as the standard library's
 
 from gpuprior.errors import InputError
 from gpuprior.forest.nodes import NODE_ARRAYS, Forest, starts_of
@@ -27,7 +28,7 @@ def learner_of(booster: xgboost.Booster) -> dict[str, Any]:
     best = booster.attr("best_iteration")
     if best is not None and int(best) + 1 < booster.num_boosted_rounds():
         booster = booster[: int(best) + 1]
-    return json.loads(booster.save_raw("json"))["learner"]
+    return from_json(booster.save_raw("json"))["learner"]
 
 
 def read_forest(learner: dict[str, Any]) -> Forest:
@@ -46,7 +47,9 @@ def read_forest(learner: dict[str, Any]) -> Forest:
     sizes = np.array([len(tree["left_children"]) for tree in trees], np.int32)
     code_counts, codes = np.zeros(sizes.sum(), np.int32), []
     for start, tree in zip(starts_of(sizes), trees, strict=False):
-        listed = zip(tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True)
+        listed = zip(
+            tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True
+        )
         for node, first, count in sorted(listed):
             code_counts[start + node] = count
             codes += tree["categories"][first : first + count]

@@ -32,7 +32,11 @@ def _binned(scale: Array, bins: int, reach: float) -> Array:
 
 def _log_odds_bins(probability: Array, bins: int, rest: Array = None) -> Array:
     xp = namespace(probability)
-    return _binned(xp.log(probability + _TINY) - xp.log((1 - probability if rest is None else rest).clip(_TINY, 1)), bins, 4.4)
+    return _binned(
+        xp.log(probability + _TINY) - xp.log((1 - probability if rest is None else rest).clip(_TINY, 1)),
+        bins,
+        4.4,
+    )
 
 
 def _histogram(place: Array, bins: int, *weights: Array) -> np.ndarray:
@@ -47,7 +51,9 @@ def _claim(response: Array, truth: Array, loss: Loss) -> tuple[Array, Array]:
     return response[at], truth[at]
 
 
-def tally(rows: Rows, stages: Mapping[str, Array], loss: Loss, prior: FittedPrior, costs: CostTable | None) -> Tally:
+def tally(
+    rows: Rows, stages: Mapping[str, Array], loss: Loss, prior: FittedPrior, costs: CostTable | None
+) -> Tally:
     """`stages` holds the response after each stage of the model. The last is the one judged."""
     xp, weight, truth = rows.xp, rows.weight, priors.observed(rows, loss)
     response, classified = list(stages.values())[-1], loss.task == "classification"
@@ -56,33 +62,56 @@ def tally(rows: Rows, stages: Mapping[str, Array], loss: Loss, prior: FittedPrio
         return to_host((values * weight).sum(axis=-1))
 
     sums = Tally({f"loss of {stage}": total(loss.of_rows(own, rows.target)) for stage, own in stages.items()})
-    sums |= {"weighed": len(rows), "weight": float(weight.sum()), "observed": total(truth), "expected": total(response)}
+    sums |= {
+        "weighed": len(rows),
+        "weight": float(weight.sum()),
+        "observed": total(truth),
+        "expected": total(response),
+    }
     sums["squared"] = total((response - truth)[-loss.outputs :] ** 2).sum()
     for name, own in (("before", stages["trees"]), ("after", response)):
         said, happened = _claim(own, truth, loss)
         if classified:
             place = _log_odds_bins(said, CURVE_BINS)
-            sums[f"spread {name}"] = _histogram((said * SPREAD_BINS).clip(0, SPREAD_BINS - 1).astype(np.int64), SPREAD_BINS, weight)[0]
+            sums[f"spread {name}"] = _histogram(
+                (said * SPREAD_BINS).clip(0, SPREAD_BINS - 1).astype(np.int64), SPREAD_BINS, weight
+            )[0]
         else:
             place = _binned((loss.margin(said) - prior.base[0]) / loss.unit, CURVE_BINS, 16)
-        sums[f"curve {name}"] = _histogram(place, CURVE_BINS, weight, weight * said, weight * happened, (weight * (happened - said)) ** 2, weight**2)
+        sums[f"curve {name}"] = _histogram(
+            place,
+            CURVE_BINS,
+            weight,
+            weight * said,
+            weight * happened,
+            (weight * (happened - said)) ** 2,
+            weight**2,
+        )
     if classified:
         even = (said * EVEN_BINS).clip(0, EVEN_BINS - 1).astype(np.int64)
         sums["gaps"] = _histogram(even, EVEN_BINS, weight * (said - happened), weight**2 * said * (1 - said))
         bins, rest = min(AUC_BINS, 4 * AUC_BINS // loss.outputs), response[0] if loss.outputs == 1 else None
-        sums["ranks"] = np.stack([
-            _histogram(_log_odds_bins(own, bins, rest), bins, weight * (1 - actual), weight * actual)
-            for own, actual in zip(response[-loss.outputs :], truth[-loss.outputs :], strict=True)
-        ])
+        sums["ranks"] = np.stack(
+            [
+                _histogram(_log_odds_bins(own, bins, rest), bins, weight * (1 - actual), weight * actual)
+                for own, actual in zip(response[-loss.outputs :], truth[-loss.outputs :], strict=True)
+            ]
+        )
     if costs:
         realised, everyone = xp.stack(list(costs.expected(truth, rows.costs))), xp.arange(len(rows))
         certain = (xp.arange(len(response))[:, None] == likeliest(response)).astype(np.float64)
         chosen, naive = (costs.decide(belief, rows.costs)[0] for belief in (response, certain))
-        sums |= {"cost": total(realised[chosen, everyone]), "naive cost": total(realised[naive, everyone]), "constant costs": total(realised)}
+        sums |= {
+            "cost": total(realised[chosen, everyone]),
+            "naive cost": total(realised[naive, everyone]),
+            "constant costs": total(realised),
+        }
         sums["actions"] = _histogram(chosen, len(costs.actions), *(weight * own for own in truth)).T
     if prior.beliefs:
         extent = xp.exp(rows.offset) if prior.exposure else xp.ones((1, len(rows)))
-        sums["rules"] = priors.totals_by_rule(prior, rows, xp.concatenate([1 / weight[None], extent, truth, response]))[:-1]
+        sums["rules"] = priors.totals_by_rule(
+            prior, rows, xp.concatenate([1 / weight[None], extent, truth, response])
+        )[:-1]
     return sums
 
 
@@ -108,7 +137,11 @@ def _saved(cost: float, rival: float) -> float | None:
 
 def finish(sums: Tally, loss: Loss, classes: list[str], actions: list[str]) -> dict[str, Any]:
     weight = sums["weight"]
-    stages = {name.removeprefix("loss of "): float(total / weight) for name, total in sums.items() if name.startswith("loss of ")}
+    stages = {
+        name.removeprefix("loss of "): float(total / weight)
+        for name, total in sums.items()
+        if name.startswith("loss of ")
+    }
     final, ratios = list(stages.values())[-1], list(map(_ratio, sums["observed"], sums["expected"]))
     metrics: dict[str, Any] = {"rows": sums["rows"]}
     if not classes:
@@ -125,7 +158,9 @@ def finish(sums: Tally, loss: Loss, classes: list[str], actions: list[str]) -> d
             "calibration_error_by_chance": float(np.sqrt(2 / np.pi * sums["gaps"][1]).sum() / weight),
             "normalised_entropy": _ratio(final, -rates @ np.log(rates)) if len(rates) > 1 else None,
         }
-    metrics["observed_over_expected"] = dict(zip(classes, ratios, strict=True)) if loss.outputs > 1 else ratios[-1]
+    metrics["observed_over_expected"] = (
+        dict(zip(classes, ratios, strict=True)) if loss.outputs > 1 else ratios[-1]
+    )
     if actions:
         scale = sums["weighed"] / weight  # weights are relative
         cost, naive, constant = (sums[name] * scale for name in ("cost", "naive cost", "constant costs"))
@@ -136,7 +171,10 @@ def finish(sums: Tally, loss: Loss, classes: list[str], actions: list[str]) -> d
             "best_constant_cost": float(constant.min()),
             "most_probable_class_cost": float(naive),
             "savings_over_most_probable_class": _saved(cost, naive),
-            "actions": {action: dict(zip(classes, row.tolist(), strict=True)) for action, row in zip(actions, sums["actions"] * scale, strict=True)},
+            "actions": {
+                action: dict(zip(classes, row.tolist(), strict=True))
+                for action, row in zip(actions, sums["actions"] * scale, strict=True)
+            },
         }
     return metrics | {"loss_by_stage": stages}
 

@@ -22,7 +22,9 @@ def _data_url(figure: Any) -> str:
 
 
 def render(result: Evaluation) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
     environment.filters["amount"] = lambda value: "none" if value is None else amount(value)
     environment.filters["percent"] = lambda value: "none" if value is None else f"{value:.1%}"
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))

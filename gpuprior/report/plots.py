@@ -20,8 +20,15 @@ def figures(result: "Evaluation") -> dict[str, Figure]:
     stages, model = result["loss_by_stage"], result.model
     drawn = {"stages": _bars(stages, result.loss_name, best=list(stages)[-1])}
     if model["classes"]:
-        subject = f'probability of "{model["positive"]}"' if len(model["classes"]) == 2 else "probability of the likeliest class"
-        drawn |= {"reliability": _reliability(result, subject, "observed rate"), "spread": _spread(result, subject)}
+        subject = (
+            f'probability of "{model["positive"]}"'
+            if len(model["classes"]) == 2
+            else "probability of the likeliest class"
+        )
+        drawn |= {
+            "reliability": _reliability(result, subject, "observed rate"),
+            "spread": _spread(result, subject),
+        }
     else:
         drawn["deciles"] = _reliability(result, "predicted, by decile", "observed")
     if "total_cost" in result:
@@ -30,8 +37,15 @@ def figures(result: "Evaluation") -> dict[str, Figure]:
             "most probable class": result["most_probable_class_cost"],
             "least expected cost": result["total_cost"],
         }
-        drawn["costs"] = _bars(costs, "total cost", best="least expected cost", form="{:,.0f}" if max(map(abs, costs.values())) > 100 else "{:.3g}")
-    drawn["importance"] = _bars(dict(list(model["importance"].items())[:12]), "share of the gain in training", form="{:.1%}")
+        drawn["costs"] = _bars(
+            costs,
+            "total cost",
+            best="least expected cost",
+            form="{:,.0f}" if max(map(abs, costs.values())) > 100 else "{:.3g}",
+        )
+    drawn["importance"] = _bars(
+        dict(list(model["importance"].items())[:12]), "share of the gain in training", form="{:.1%}"
+    )
     if model["tuning"]:
         drawn["tuning"] = _tuning(model["tuning"])
     return drawn
@@ -54,7 +68,11 @@ def _label_rows(axes: Any, labels: list[str], most: int) -> None:
 
 def _bars(values: Mapping[str, float], unit: str, best: str | None = None, form: str = "{:.4g}") -> Figure:
     figure, axes = _axes(0.7 + 0.3 * len(values), unit)
-    bars = axes.barh(range(len(values)), list(values.values()), color=[BLUE if best in (name, None) else GREY for name in values])
+    bars = axes.barh(
+        range(len(values)),
+        list(values.values()),
+        color=[BLUE if best in (name, None) else GREY for name in values],
+    )
     axes.bar_label(bars, fmt=form, padding=3)
     axes.margins(x=0.25)
     axes.set_xticks([])
@@ -73,7 +91,17 @@ def _reliability(result: "Evaluation", x: str, y: str) -> Figure:
     for side, label, colour in _sides(result):
         points = deciles(result.sums[f"curve {side}"], shares=shares)
         errors = np.array([points["observed"] - points["low"], points["high"] - points["observed"]]).clip(0)
-        axes.errorbar(points["predicted"], points["observed"], errors, fmt="o-", color=colour, label=label, markersize=4, linewidth=1.2, capsize=2)
+        axes.errorbar(
+            points["predicted"],
+            points["observed"],
+            errors,
+            fmt="o-",
+            color=colour,
+            label=label,
+            markersize=4,
+            linewidth=1.2,
+            capsize=2,
+        )
     limits = axes.get_xlim()
     axes.plot(limits, limits, ":", color=GREY, label="perfect", zorder=0)
     axes.legend(frameon=False)
@@ -84,15 +112,34 @@ def _spread(result: "Evaluation", subject: str) -> Figure:
     figure, axes = _axes(3.8, subject, "share of rows")
     for side, label, colour in _sides(result):
         shares = result.sums[f"spread {side}"] / result.sums["weight"]
-        axes.stairs(shares, np.linspace(0, 1, SPREAD_BINS + 1), color=colour, label=label, fill=side == "after", alpha=0.75, linewidth=1.5)
+        axes.stairs(
+            shares,
+            np.linspace(0, 1, SPREAD_BINS + 1),
+            color=colour,
+            label=label,
+            fill=side == "after",
+            alpha=0.75,
+            linewidth=1.5,
+        )
     axes.legend(frameon=False)
     return figure
 
 
 def _tuning(table: list[dict[str, Any]]) -> Figure:
     table = sorted(table, key=lambda row: row["mean"])[:20]
-    figure, axes = _axes(1 + 0.28 * len(table), f"resampled {table[0]['metric'].replace('_', ' ')} ± 1 standard error", ", ".join(table[0]["settings"]))
+    figure, axes = _axes(
+        1 + 0.28 * len(table),
+        f"resampled {table[0]['metric'].replace('_', ' ')} ± 1 standard error",
+        ", ".join(table[0]["settings"]),
+    )
     for at, row in enumerate(table):
-        axes.errorbar(row["mean"], at, xerr=row["standard_error"], fmt="o", color=BLUE if row["best"] else GREY, capsize=2)
+        axes.errorbar(
+            row["mean"],
+            at,
+            xerr=row["standard_error"],
+            fmt="o",
+            color=BLUE if row["best"] else GREY,
+            capsize=2,
+        )
     _label_rows(axes, [", ".join(map(str, row["settings"].values())) for row in table], 36)
     return figure

@@ -64,16 +64,23 @@ class Cluster(Runner):
     def _roll_call(self) -> list[str]:
         """The workers' addresses. A silent scheduler or worker is an error."""
         try:
-            workers = self.client.sync(self.client.scheduler.identity, n_workers=-1, callback_timeout=self.timeout)["workers"]
+            workers = self.client.sync(
+                self.client.scheduler.identity, n_workers=-1, callback_timeout=self.timeout
+            )["workers"]
         except (OSError, AttributeError, RuntimeError, futures.CancelledError):
-            raise ResourceError(f"The Dask scheduler has gone, or has not answered for {self.timeout:g} s.") from None
+            raise ResourceError(
+                f"The Dask scheduler has gone, or has not answered for {self.timeout:g} s."
+            ) from None
         now = time.monotonic()
         for address, worker in workers.items():
             beat, since = self._heard.get(address, (None, now))
             if beat != worker["last_seen"]:
                 self._heard[address] = worker["last_seen"], now
             elif now - since > self.timeout:
-                raise ResourceError(f"The worker at {address} has been silent for {self.timeout:g} s. Restart it, or raise --timeout.")
+                raise ResourceError(
+                    f"The worker at {address} has been silent for {self.timeout:g} s. Restart it, "
+                    "or raise --timeout."
+                )
         return sorted(workers)
 
     def _staffed(self, least: int = 1) -> list[str]:
@@ -85,22 +92,13 @@ class Cluster(Runner):
             raise ResourceError(f"The Dask cluster has had no workers for {self.timeout:g} s.")
         return workers
 
-    def _watch(self, done: Callable[[], Any], homes: Sequence[str]) -> None:
-        while not done():
-            if lost := set(homes) - set(self._staffed()):
-                raise WorkerLost(f"The worker at {lost.pop()} was lost.")
-
     def result(self, future: Any, homes: Sequence[str] = ()) -> Any:
-        def done() -> bool:
-            with suppress(TimeoutError):
-                distributed.wait([future], timeout=POLL)
-            return future.done()
-
         try:
-            self._watch(done, homes)
             return self.watched(future.result, homes)
         except distributed.KilledWorker:
-            raise ResourceError("One partition killed several workers in turn, probably for lack of memory.") from None
+            raise ResourceError(
+                "One partition killed several workers in turn, probably for lack of memory."
+            ) from None
         except futures.CancelledError:
             raise ResourceError("The Dask scheduler has gone, or has cancelled the job.") from None
 
@@ -115,12 +113,12 @@ class Cluster(Runner):
                 outcome.set_exception(error)
 
         threading.Thread(target=call, daemon=True).start()
-        try:
-            self._watch(lambda: futures.wait([outcome], POLL).done, homes)
-        except WorkerLost as lost:
-            if must_end and not futures.wait([outcome], self.timeout).done:
-                raise ResourceError(f"{lost} XGBoost was still waiting for it after {self.timeout:g} s.") from None
-            raise
+        while not futures.wait([outcome], POLL).done:
+            if lost := set(homes) - set(self._staffed()):
+                # XGBoost's survivors give up after one timeout at most.
+                if must_end and not futures.wait([outcome], 2 * self.timeout).done:
+                    raise ResourceError(f"XGBoost still waits for the lost worker at {lost.pop()}.")
+                raise WorkerLost(f"The worker at {lost.pop()} was lost.")
         return outcome.result()
 
     def device(self, asked: str) -> Device:
@@ -135,7 +133,11 @@ class Cluster(Runner):
 
     def adopt(self, delayed: Sequence[Any], *, resident: bool = False) -> Partitions[Any]:
         computed = self.client.compute(list(delayed))
-        return self.spread(computed, resident=True) if resident else OnCluster(self, computed, [""] * len(computed), False)
+        return (
+            self.spread(computed, resident=True)
+            if resident
+            else OnCluster(self, computed, [""] * len(computed), False)
+        )
 
     def retrying(self, job: Callable[[], R]) -> R:
         for attempt in range(1, ATTEMPTS + 1):
@@ -150,14 +152,22 @@ class Cluster(Runner):
                 if set(before) <= set(self._roll_call()):
                     raise
                 if attempt < ATTEMPTS:
-                    log.warning("A worker was lost, so training starts again (attempt %d of %d).", attempt + 1, ATTEMPTS)
-        raise ResourceError(f"Workers were lost in each of {ATTEMPTS} attempts. If they ran out of memory, add workers.")
+                    log.warning(
+                        "A worker was lost, so training starts again (attempt %d of %d).",
+                        attempt + 1,
+                        ATTEMPTS,
+                    )
+        raise ResourceError(
+            f"Workers were lost in each of {ATTEMPTS} attempts. If they ran out of memory, add workers."
+        )
 
 
 class OnCluster(Partitions[T]):
     """Futures, each with a home. Resident ones never leave it, so only sums travel."""
 
-    def __init__(self, cluster: Cluster, items: Sequence[Any], homes: Sequence[str], resident: bool = True) -> None:
+    def __init__(
+        self, cluster: Cluster, items: Sequence[Any], homes: Sequence[str], resident: bool = True
+    ) -> None:
         super().__init__(items)
         self.cluster, self.homes, self.resident = cluster, homes, resident
 
@@ -167,7 +177,14 @@ class OnCluster(Partitions[T]):
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # "Sending large graph"
             shared = client.submit(pickle.loads, cloudpickle.dumps(work), pure=False)
         made = [
-            client.submit(_apply, shared, *args, workers=home or None, allow_other_workers=bool(home) and not self.resident, pure=False)
+            client.submit(
+                _apply,
+                shared,
+                *args,
+                workers=home or None,
+                allow_other_workers=bool(home) and not self.resident,
+                pure=False,
+            )
             for home, *args in zip(self.homes, self.items, *each, strict=True)
         ]
         return OnCluster(self.cluster, made, self.homes, self.resident)
@@ -179,7 +196,9 @@ class OnCluster(Partitions[T]):
 
     def only(self, kept: Sequence[Any]) -> "OnCluster[T]":
         places = [at for at, keep in enumerate(kept) if keep]
-        return OnCluster(self.cluster, [self.items[at] for at in places], [self.homes[at] for at in places], self.resident)
+        return OnCluster(
+            self.cluster, [self.items[at] for at in places], [self.homes[at] for at in places], self.resident
+        )
 
     def joined(self, other: Partitions[T]) -> "OnCluster[T]":
         return OnCluster(self.cluster, self.items + other.items, [*self.homes, *other.homes], self.resident)
@@ -194,7 +213,10 @@ class OnCluster(Partitions[T]):
         for name in shapes[0]:
             chunks = self.map(lambda arrays, name=name: arrays[name]).items
             collections[name] = dask.array.concatenate(
-                [dask.array.from_delayed(chunk, shape[name], np.float32) for chunk, shape in zip(chunks, shapes, strict=True)]
+                [
+                    dask.array.from_delayed(chunk, shape[name], np.float32)
+                    for chunk, shape in zip(chunks, shapes, strict=True)
+                ]
             )
         return collections
 
@@ -211,7 +233,9 @@ def _start(kind: str, workers: int | None) -> Any:
     private = {"host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0", "silence_logs": logging.CRITICAL}
     if kind == "local":
         count = workers or max(2, threads.cores() // 4)
-        return distributed.LocalCluster(n_workers=count, threads_per_worker=max(1, threads.cores() // count), **private)
+        return distributed.LocalCluster(
+            n_workers=count, threads_per_worker=max(1, threads.cores() // count), **private
+        )
     if find_spec("dask_cuda") is None:
         raise InputError('--cluster cuda needs Dask-CUDA, which comes with the "gpu" extra.')
     try:
@@ -237,7 +261,10 @@ def connect(where: str, workers: int | None, timeout: float) -> Iterator[Cluster
             while not os.path.isfile(where) and time.monotonic() < deadline:
                 time.sleep(POLL)
             if not os.path.isfile(where):
-                raise InputError(f'--cluster "{where}" is not local, cuda or an address, and no such scheduler file appeared in {timeout:g} s.')
+                raise InputError(
+                    f'--cluster "{where}" is not local, cuda or an address, '
+                    f"and no such scheduler file appeared in {timeout:g} s."
+                )
             target = {"scheduler_file": where}
         try:
             client = distributed.Client(**target, timeout=timeout)

@@ -32,6 +32,31 @@ class _UntilAbandoned(xgboost.callback.TrainingCallback):
         return threads.abandoned()
 
 
+class _EarlyStopping(xgboost.callback.EarlyStopping):
+    """Looks at the held-out rows every few rounds. Looking in each costs a third of the boosting."""
+
+    def __init__(self, learning_rate: float, most: int) -> None:
+        patience = min(100, max(10, round(1.5 / learning_rate)))
+        super().__init__(rounds=patience)
+        self.stride, self.last = max(1, patience // 6), most - 1
+
+    def before_training(self, model: Any) -> Any:
+        evaluate, latest = model.eval_set, ""
+
+        def now_and_then(evals: Any, iteration: int, *rest: Any) -> str:
+            nonlocal latest
+            if iteration % self.stride == 0 or iteration == self.last:
+                latest = evaluate(evals, iteration, *rest)
+            return latest
+
+        model.eval_set = now_and_then
+        return super().before_training(model)
+
+    def after_training(self, model: Any) -> Any:
+        del model.eval_set
+        return super().after_training(model)
+
+
 @dataclass(frozen=True)
 class Boosting:
     loss: Loss
@@ -50,7 +75,12 @@ class Boosting:
     def sharing_cuts(self, parts: Partitions[Rows]) -> "Boosting":
         if parts.cluster:  # `xgboost.dask` takes cuts only from the matrix that it is training on
             return self
-        return replace(self, cuts=xgboost.QuantileDMatrix(concatenate(parts.items).matrix.T, nthread=threads.count(), **self._layout))
+        return replace(
+            self,
+            cuts=xgboost.QuantileDMatrix(
+                concatenate(parts.items).matrix.T, nthread=threads.count(), **self._layout
+            ),
+        )
 
     def side_by_side(self, parts: Partitions[Rows], work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Several fits. On small data a core each beats all cores in turn; a cluster or GPU is full."""
@@ -64,36 +94,69 @@ class Boosting:
         handover = margins.choose(prior, self.loss, self.params, self.device, scale)
 
         def fields(rows: Rows) -> dict[str, Array]:
-            arrays = {"data": rows.matrix.T, "weight": rows.weight, **handover.fields(prior.full_margin(rows), rows.target)}
+            arrays = {
+                "data": rows.matrix.T,
+                "weight": rows.weight,
+                **handover.fields(prior.full_margin(rows), rows.target),
+            }
             return {name: rows.xp.ascontiguousarray(array, np.float32) for name, array in arrays.items()}
 
-        patience = min(100, max(10, round(1.5 / float(self.params["learning_rate"]))))
-        stopping = [xgboost.callback.EarlyStopping(rounds=patience)] if self.early_stopping else []
-        options = {"num_boost_round": self.rounds, "verbose_eval": False, "callbacks": [*stopping, _UntilAbandoned()], **handover.hooks()}
+        stopping = [_EarlyStopping(self.params["learning_rate"], self.rounds)] if self.early_stopping else []
+        options = {
+            "num_boost_round": self.rounds,
+            "verbose_eval": False,
+            "callbacks": [*stopping, _UntilAbandoned()],
+            **handover.hooks(),
+        }
         params = handover.params() | self.params | {"device": self.device}
-        sides: list[Side] = [split.training, split.held_out][: 1 + self.early_stopping]
+        sides: list[Side] = [split.training, split.held_out] if self.early_stopping else [split.training]
         booster = (self._on_cluster if parts.cluster else self._here)(parts, sides, fields, params, options)
-        if not json.loads(booster.save_config())["learner"]["generic_param"]["device"].startswith(self.device):
-            raise InputError("XGBoost could not use the GPU. Install its CUDA build in place of xgboost-cpu, or use the CPU.")
+        if not json.loads(booster.save_config())["learner"]["generic_param"]["device"].startswith(
+            self.device
+        ):
+            raise InputError(
+                "XGBoost could not use the GPU. Install its CUDA build in place of xgboost-cpu, "
+                "or use the CPU."
+            )
         forest = read_forest(learner_of(booster))
         return forest if scale == 1 else forest.with_leaf_values(forest.leaf_values / scale)
 
-    def _here(self, parts: Partitions[Rows], sides: list[Side], fields: Fields, params: dict[str, Any], options: dict[str, Any]) -> Any:
+    def _here(
+        self,
+        parts: Partitions[Rows],
+        sides: list[Side],
+        fields: Fields,
+        params: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Any:
         matrices: list[Any] = []
         for side in sides:
             arrays = fields(concatenate([side(rows) for rows in parts.items]))
             if (arrays["weight"] == 1).all():
                 del arrays["weight"]
             cuts = matrices[0] if matrices else self.cuts
-            matrices.append(xgboost.QuantileDMatrix(arrays.pop("data"), ref=cuts, nthread=threads.count(), **arrays, **self._layout))
+            matrices.append(
+                xgboost.QuantileDMatrix(
+                    arrays.pop("data"), ref=cuts, nthread=threads.count(), **arrays, **self._layout
+                )
+            )
         evals = [(matrix, "held_out") for matrix in matrices[1:]]
         return xgboost.train(params | {"nthread": threads.count()}, matrices[0], evals=evals, **options)
 
-    def _on_cluster(self, parts: Partitions[Rows], sides: list[Side], fields: Fields, params: dict[str, Any], options: dict[str, Any]) -> Any:
+    def _on_cluster(
+        self,
+        parts: Partitions[Rows],
+        sides: list[Side],
+        fields: Fields,
+        params: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Any:
         from xgboost import dask as on_dask
 
         cluster = parts.cluster
-        collective = xgboost.collective.Config(timeout=math.ceil(cluster.timeout), tracker_host_ip=cluster.tracker_host)
+        collective = xgboost.collective.Config(
+            timeout=math.ceil(cluster.timeout), tracker_host_ip=cluster.tracker_host
+        )
 
         def collections(side: Side) -> Any:
             own = parts.map(lambda rows: fields(side(rows)))
@@ -103,9 +166,15 @@ class Boosting:
         def train() -> Any:
             matrices: list[Any] = []
             for own in arrays:
-                matrices.append(on_dask.DaskQuantileDMatrix(cluster.client, **own, ref=matrices[0] if matrices else None, **self._layout))
+                matrices.append(
+                    on_dask.DaskQuantileDMatrix(
+                        cluster.client, **own, ref=matrices[0] if matrices else None, **self._layout
+                    )
+                )
             evals = [(matrix, "held_out") for matrix in matrices[1:]]
-            return on_dask.train(cluster.client, params, matrices[0], evals=evals, coll_cfg=collective, **options)["booster"]
+            return on_dask.train(
+                cluster.client, params, matrices[0], evals=evals, coll_cfg=collective, **options
+            )["booster"]
 
         arrays = [collections(side) for side in sides]
         return cluster.watched(train, parts.homes, must_end=True)

@@ -22,7 +22,7 @@ from gpuprior.stages.solvers import Design
 
 STRENGTHS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
 PATIENCE = 2
-LEAST_GAIN = 1e-4  # of the held-out loss, for a strength to count as better
+LEAST_GAIN = 5e-4  # of the held-out loss; the search ends after PATIENCE strengths that gain less
 INTERCEPT_DOUBT = 1.0
 
 
@@ -39,7 +39,9 @@ class Walked:
     @classmethod
     def through(cls, forest: Forest, rows: Rows, prior: Array) -> "Walked":
         leaves = Leaves.of(forest, rows.matrix)
-        return cls(leaves, prior, leaves.gather(forest.leaf_values).astype(np.float64), rows.target, rows.weight)
+        return cls(
+            leaves, prior, leaves.gather(forest.leaf_values).astype(np.float64), rows.target, rows.weight
+        )
 
     def __sizeof__(self) -> int:
         return self.leaves.ranks.nbytes
@@ -59,7 +61,10 @@ class Calibration:
     loss: float  # on the held-out rows
 
     def fold_into(self, forest: Forest, weights: np.ndarray) -> Forest:
-        values, starts = self.slope * forest.leaf_values.astype(np.float64) + weights, forest.order.leaf_starts
+        values, starts = (
+            self.slope * forest.leaf_values.astype(np.float64) + weights,
+            forest.order.leaf_starts,
+        )
         for output, tree in zip(*np.unique(forest.output, return_index=True), strict=True):
             values[starts[tree] : starts[tree + 1]] += self.intercept[output]
         return forest.with_leaf_values(values)
@@ -81,17 +86,25 @@ def _held_out_loss(parts: Partitions[tuple[Points, Array]], line: Line, loss: Lo
 
 
 def calibrate(
-    parts: Partitions[list[Sides]], loss: Loss, sizes: Sequence[int], rounds: Sequence[float],
-    solver: str = "native", strengths: Sequence[float] = STRENGTHS,
+    parts: Partitions[list[Sides]],
+    loss: Loss,
+    sizes: Sequence[int],
+    rounds: Sequence[float],
+    solver: str = "native",
+    strengths: Sequence[float] = STRENGTHS,
 ) -> Calibration:
     """`sizes` counts each fold's leaves, and `rounds` its trees per output."""
     counts, classes = None, max(2, loss.outputs)
     if loss.task == "classification":
-        counts = parts.sum(lambda folds: np.bincount(to_host(_pooled(folds, "target")).astype(int), minlength=classes))
+        counts = parts.sum(
+            lambda folds: np.bincount(to_host(_pooled(folds, "target")).astype(int), minlength=classes)
+        )
     cuts = starts_of(sizes)[1:-1]
 
     def scored(folds: list[Sides]) -> tuple[Points, Array]:
-        prior, score, target, weight = (_pooled(folds, name) for name in ("prior", "score", "target", "weight"))
+        prior, score, target, weight = (
+            _pooled(folds, name) for name in ("prior", "score", "target", "weight")
+        )
         return Points(prior, [score], loss.dense(target, counts), weight), target
 
     def fitted(held_out: Partitions[tuple[Points, Array]], signals: int) -> tuple[Line, float]:
@@ -99,14 +112,25 @@ def calibrate(
         return line, _held_out_loss(held_out, line, loss)
 
     platt, value = fitted(parts.map(scored), 1)
-    best = Calibration(float(platt.slopes[0]), platt.intercept, np.split(np.zeros(sum(sizes)), cuts), 0.0, value)
+    best = Calibration(
+        float(platt.slopes[0]), platt.intercept, np.split(np.zeros(sum(sizes)), cuts), 0.0, value
+    )
 
     def design(walked: Walked) -> Design:
-        return Design(walked.leaves, platt.margin(walked.prior, [walked.score]), loss.dense(walked.target), walked.weight)
+        return Design(
+            walked.leaves,
+            platt.margin(walked.prior, [walked.score]),
+            loss.dense(walked.target),
+            walked.weight,
+        )
 
     designs = parts.map(lambda folds: [design(fold.training) for fold in folds])
-    path = solvers.native(designs, loss, rounds, strengths) if solver == "native" else solvers.external(solver, designs, rounds, strengths)
-    worse = 0
+    path = (
+        solvers.native(designs, loss, rounds, strengths)
+        if solver == "native"
+        else solvers.external(solver, designs, rounds, strengths)
+    )
+    idle = 0
     for strength, joined in zip(strengths, path, strict=False):
         weights = np.split(joined, cuts)
 
@@ -118,9 +142,12 @@ def calibrate(
 
         line, value = fitted(parts.map(corrected), 2)
         trees, leaves = line.slopes.tolist()
-        if value < best.loss * (1 - LEAST_GAIN):
+        idle = 0 if value < best.loss * (1 - LEAST_GAIN) else idle + 1
+        if value < best.loss:
             intercept = trees * platt.intercept + line.intercept
-            best, worse = Calibration(trees * float(platt.slopes[0]), intercept, [leaves * own for own in weights], strength, value), 0
-        elif (worse := worse + 1) == PATIENCE:
+            best = Calibration(
+                trees * float(platt.slopes[0]), intercept, [leaves * own for own in weights], strength, value
+            )
+        if idle == PATIENCE:
             break
     return best

@@ -31,16 +31,24 @@ class Costs:
 
     def __post_init__(self) -> None:
         if not isinstance(self.actions, Mapping) or not self.actions:
-            raise InputError('Costs need at least one action, as in {"approve": {"bad": 5}, "reject": {"good": 1}}.')
+            raise InputError(
+                'Costs need at least one action, as in {"approve": {"bad": 5}, "reject": {"good": 1}}.'
+            )
         for action, by_class in self.actions.items():
             if not isinstance(by_class, Mapping):
                 raise InputError(f'The costs of "{action}" must be a table by class, not {by_class!r}.')
             for label, cost in by_class.items():
-                if not isinstance(cost, str) and (isinstance(cost, bool) or not isinstance(cost, Real) or not math.isfinite(cost)):
-                    raise InputError(f'The cost of "{action}" for "{label}" is {cost!r}. Give a finite number or a column.')
+                if not isinstance(cost, str) and (
+                    isinstance(cost, bool) or not isinstance(cost, Real) or not math.isfinite(cost)
+                ):
+                    raise InputError(
+                        f'The cost of "{action}" for "{label}" is {cost!r}. Give a finite number or a column.'
+                    )
 
     def columns(self) -> list[str]:
-        return [cost for by_class in self.actions.values() for cost in by_class.values() if isinstance(cost, str)]
+        return [
+            cost for by_class in self.actions.values() for cost in by_class.values() if isinstance(cost, str)
+        ]
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,9 @@ class CostTable:
             total = namespace(response).zeros(response.shape[1])
             for probability, cell in zip(response, row, strict=True):
                 if cell != 0:
-                    total += probability * (per_row[self.needs.index(cell)] if isinstance(cell, str) else cell)
+                    total += probability * (
+                        per_row[self.needs.index(cell)] if isinstance(cell, str) else cell
+                    )
             yield total
 
     def decide(self, response: Array, per_row: Array) -> tuple[Array, Array]:
@@ -100,7 +110,12 @@ def resolve(costs: Costs, target: Target) -> CostTable:
         row = {target.index(label, f'the costs of "{action}"'): cost for label, cost in by_class.items()}
         if len(row) < len(by_class):
             raise InputError(f'The costs of "{action}" name one class twice.')
-        cells.append(tuple(cost if isinstance(cost := row.get(at, 0.0), str) else float(cost) for at in range(len(target.classes))))
+        cells.append(
+            tuple(
+                cost if isinstance(cost := row.get(at, 0.0), str) else float(cost)
+                for at in range(len(target.classes))
+            )
+        )
     actions = [action.item() if isinstance(action, np.generic) else action for action in costs.actions]
     uniform = len({type(action) for action in actions}) == 1 and isinstance(actions[0], Label)
     return CostTable(tuple(actions if uniform else map(str, actions)), tuple(cells))

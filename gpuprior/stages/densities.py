@@ -77,10 +77,14 @@ def extend(densities: Sequence[Density], matrix: Array) -> Array:
     return namespace(matrix).concatenate([matrix, features(densities, matrix).astype(np.float32)])
 
 
-def fit(parts: Partitions[Rows], feature: int, name: str, family: str, classes: int, origin: float = 0.0) -> Density:
+def fit(
+    parts: Partitions[Rows], feature: int, name: str, family: str, classes: int, origin: float = 0.0
+) -> Density:
     """Fit a family by weighted moments. "auto" takes the likeliest that holds all the values."""
     if family not in (*FAMILIES, "auto"):
-        raise InputError(f'Unknown density "{family}" for column "{name}". {nearest(family, [*FAMILIES, "auto"])}')
+        raise InputError(
+            f'Unknown density "{family}" for column "{name}". {nearest(family, [*FAMILIES, "auto"])}'
+        )
     tried = [own for own in FAMILIES if family in (own, "auto")]
 
     def outside(rows: Rows) -> np.ndarray:
@@ -90,7 +94,9 @@ def fit(parts: Partitions[Rows], feature: int, name: str, family: str, classes: 
     counts = parts.sum(outside)
     if family != "auto":
         if counts[0] == parts.sum(lambda rows: int(rows.xp.isfinite(rows.matrix[feature]).sum())) > 0:
-            raise InputError(f'No value of column "{name}" fits a {family} density, which is for {_SUPPORTS[family]}.')
+            raise InputError(
+                f'No value of column "{name}" fits a {family} density, which is for {_SUPPORTS[family]}.'
+            )
         return _by_moments(parts, feature, tried[0], classes, origin)
     possible = [own for own, count in zip(tried, counts, strict=True) if not count]
     if "bernoulli" in possible:  # a density at two points would beat any mass, and mean nothing
@@ -100,20 +106,26 @@ def fit(parts: Partitions[Rows], feature: int, name: str, family: str, classes: 
     def likelihoods(rows: Rows) -> np.ndarray:
         rows = rows.where(rows.xp.isfinite(rows.matrix[feature]))
         own_class = rows.target.astype(np.int64), rows.xp.arange(len(rows))
-        return np.array([float((own.log_density(rows.matrix[feature])[own_class] * rows.weight).sum()) for own in fitted])
+        return np.array(
+            [float((own.log_density(rows.matrix[feature])[own_class] * rows.weight).sum()) for own in fitted]
+        )
 
     # Akaike's penalty: without it the normal's second parameter would win on Poisson data by chance.
     penalties = [classes * (2 if "normal" in own.family else 1) for own in fitted]
     return fitted[int((parts.sum(likelihoods) - penalties).argmax())]
 
 
-def _by_moments(parts: Partitions[Rows], feature: int, family: Family, classes: int, origin: float) -> Density:
+def _by_moments(
+    parts: Partitions[Rows], feature: int, family: Family, classes: int, origin: float
+) -> Density:
     def moments(rows: Rows, centre: np.ndarray) -> np.ndarray:
         xp, x = rows.xp, rows.matrix[feature].astype(np.float64) + origin
         inside, label = _supported(family, x), rows.target.astype(np.int64)
         x = xp.where(inside, x, 1.0)
         away = (xp.log(x) if family == "lognormal" else x) - xp.asarray(centre)[label]
-        return np.array([to_host(xp.bincount(label, rows.weight * inside * away**power, classes)) for power in range(3)])
+        return np.array(
+            [to_host(xp.bincount(label, rows.weight * inside * away**power, classes)) for power in range(3)]
+        )
 
     mass, total, _ = parts.sum(lambda rows: moments(rows, np.zeros(classes)))
     overall, seen = total.sum() / (mass.sum() or 1), mass > 0

@@ -5,11 +5,12 @@ that in BLAS threads that kept spinning against ours. `einsum` starts none.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
+History = deque[tuple[np.ndarray, np.ndarray, float]]  # a step, the gradient's change, their product
 
 MEMORY = 20
 MOST_STEPS = 300
@@ -21,14 +22,20 @@ def dot(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.einsum("i,i", a, b))
 
 
-def minimise(objective: Objective, start: np.ndarray, curvature: np.ndarray, tolerance: float) -> np.ndarray:
+def minimise(
+    objective: Objective,
+    start: np.ndarray,
+    curvature: np.ndarray,
+    tolerance: float,
+    history: History | None = None,
+) -> np.ndarray:
     """Stop when two steps running each add less than `tolerance` to the gain so far.
 
-    `curvature` is a guess at the Hessian's diagonal.
+    `curvature` is a guess at the Hessian's diagonal. A `history` is used, and added to.
     """
     at, (value, gradient) = start, objective(start)
     first, slow = value, 0
-    history: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=MEMORY)
+    history = deque(maxlen=MEMORY) if history is None else history
     for _ in range(MOST_STEPS):
         direction = -_solve(history, curvature, gradient)
         slope, length = dot(gradient, direction), 1.0
@@ -52,7 +59,13 @@ def minimise(objective: Objective, start: np.ndarray, curvature: np.ndarray, tol
     return at
 
 
-def _solve(history: deque[tuple[np.ndarray, np.ndarray, float]], curvature: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+def rebent(history: Iterable[tuple[np.ndarray, np.ndarray, float]], added: np.ndarray | float) -> History:
+    """The history of the same steps, had `added` been on the Hessian's diagonal."""
+    pairs = ((step, change + added * step) for step, change, _ in history)
+    return deque(((step, change, bend) for step, change in pairs if (bend := dot(step, change)) > 0), MEMORY)
+
+
+def _solve(history: History, curvature: np.ndarray, gradient: np.ndarray) -> np.ndarray:
     """The inverse Hessian times the gradient, by the two-loop recursion."""
     found, shares = gradient.copy(), []
     for step, change, bend in reversed(history):

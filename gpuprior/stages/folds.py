@@ -102,5 +102,7 @@ def by_group(parts: Partitions[Rows], folds: int, seed: int) -> Partitions[Rows]
 
 def usable(parts: Partitions[Rows], splits: list[Split]) -> list[Split]:
     """The splits that leave rows on both sides, which tiny data may not."""
-    held, rows = parts.sum(lambda own: (np.array([len(split.held_out(own.featureless)) for split in splits]), len(own)))
+    held, rows = parts.sum(
+        lambda own: (np.array([len(split.held_out(own.featureless)) for split in splits]), len(own))
+    )
     return [split for split, count in zip(splits, held, strict=True) if 0 < count < rows]

@@ -38,7 +38,10 @@ class Line:
 def fit_line(parts: Partitions[Points], loss: Loss, signals: int, intercept_doubt: float) -> Line:
     """Minimise the loss of `offset + slopes · signals + intercept`, drawn towards 1 and 0."""
     rest = np.concatenate([np.ones(signals), np.zeros(loss.outputs)])
-    pull = np.concatenate([np.full(signals, SLOPE_DOUBT), np.full(loss.outputs, intercept_doubt * loss.unit)]) ** -2.0
+    pull = (
+        np.concatenate([np.full(signals, SLOPE_DOUBT), np.full(loss.outputs, intercept_doubt * loss.unit)])
+        ** -2.0
+    )
 
     def moments(points: Points) -> np.ndarray:
         margin = Line(rest[:signals], rest[signals:]).margin(points.offset, points.signals)
@@ -58,7 +61,9 @@ def fit_line(parts: Partitions[Points], loss: Loss, signals: int, intercept_doub
         line = line_of(centred)
 
         def share(points: Points) -> tuple[float, np.ndarray]:
-            value, residual = loss.with_gradient(line.margin(points.offset, points.signals), points.target, points.weight)
+            value, residual = loss.with_gradient(
+                line.margin(points.offset, points.signals), points.target, points.weight
+            )
             slopes = [float((residual * signal).sum()) for signal in points.signals]
             return value, np.concatenate([slopes, to_host(residual.sum(axis=1))])
 

@@ -106,7 +106,9 @@ class Loss:
         else:
             margin = margin.clip(-80, 80)  # a line search may overshoot
             up, down = xp.exp((2 - power) * margin), target * xp.exp((1 - power) * margin)
-            value = (margin if power == 2 else up / (2 - power)) - (target * margin if power == 1 else down / (1 - power))
+            value = (margin if power == 2 else up / (2 - power)) - (
+                target * margin if power == 1 else down / (1 - power)
+            )
             gradient = up - down
         weight = weight / self.dispersion
         return float((value * weight).sum()), gradient * weight
@@ -114,7 +116,11 @@ class Loss:
     def curvature(self, margin: Array, weight: Array) -> Array:
         """The diagonal of the loss's expected Hessian."""
         mean = self.mean(margin)
-        variance = mean * (1 - mean) if self.task == "classification" else mean ** (2 - self.power if self.power else 0)
+        variance = (
+            mean * (1 - mean)
+            if self.task == "classification"
+            else mean ** (2 - self.power if self.power else 0)
+        )
         return variance * (weight / self.dispersion)
 
     def of_rows(self, response: Array, target: Array) -> Array:

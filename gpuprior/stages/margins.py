@@ -83,13 +83,19 @@ class AsObjective(AsBaseMargin):
         if not hasattr(matrix, "unpacked"):
             weight = matrix.get_weight() * self.loss.dispersion
             target = self.loss.dense(matrix.get_float_info("label_lower_bound")).astype(np.float32)
-            matrix.unpacked = matrix.get_label().reshape(shape).T.copy(), target, weight if len(weight) else np.float32(self.loss.dispersion)
+            matrix.unpacked = (
+                matrix.get_label().reshape(shape).T.copy(),
+                target,
+                weight if len(weight) else np.float32(self.loss.dispersion),
+            )
         prior, target, weight = matrix.unpacked
         return prior + trees.reshape(shape).T, target, weight
 
     def _derivatives(self, trees: np.ndarray, matrix: Any) -> tuple[np.ndarray, np.ndarray]:
         margin, target, weight = self._rows(trees, matrix)
-        caution = 2 if self.loss.link == Link.SOFTMAX or self.loss.task == "count" else 1  # as in XGBoost's own
+        caution = (
+            2 if self.loss.link == Link.SOFTMAX or self.loss.task == "count" else 1
+        )  # as in XGBoost's own
         curvature = (caution * self.loss.curvature(margin, weight)).clip(1e-16)
         return self.loss.with_gradient(margin, target, weight)[1].T, curvature.T
 
@@ -97,10 +103,16 @@ class AsObjective(AsBaseMargin):
         return "loss", self.loss.with_gradient(*self._rows(trees, matrix))[0]
 
 
-def choose(prior: FittedPrior, loss: Loss, params: dict[str, Any], device: Device, scale: float) -> AsBaseMargin:
+def choose(
+    prior: FittedPrior, loss: Loss, params: dict[str, Any], device: Device, scale: float
+) -> AsBaseMargin:
     if loss.link == Link.IDENTITY:
         return AsResiduals(loss, scale)
     if not prior.needs and prior.negative_rate == 1:
         return AsBaseScore(loss, prior.base)
     # On a GPU our loss would fetch the margins to the host, and XGBoost's metrics would miss them.
-    return AsObjective(loss) if _FORGETS_MARGINS and device == "cpu" and "eval_metric" not in params else AsBaseMargin(loss)
+    return (
+        AsObjective(loss)
+        if _FORGETS_MARGINS and device == "cpu" and "eval_metric" not in params
+        else AsBaseMargin(loss)
+    )

@@ -20,7 +20,13 @@ _DEFAULTS = {
     "max_bin": 254,
     "max_cat_to_onehot": 2**31 - 1,  # one category a split, which only XGBoost 3.5 does unasked
 }
-_ALIASES = {"eta": "learning_rate", "reg_lambda": "lambda", "reg_alpha": "alpha", "min_split_loss": "gamma", "random_state": "seed"}
+_ALIASES = {
+    "eta": "learning_rate",
+    "reg_lambda": "lambda",
+    "reg_alpha": "alpha",
+    "min_split_loss": "gamma",
+    "random_state": "seed",
+}
 _REFUSED = {
     "scale_pos_weight": "it distorts the probabilities, and so every expected cost. Costs do its job",
     "objective": "set task instead",
@@ -60,14 +66,27 @@ def parameters(settings: Settings, loss: Loss, features: Sequence[str]) -> dict[
         if value not in _ONLY.get(key, [value]):
             raise InputError(f'xgb_params has {key} = "{value}", but only "{_ONLY[key][0]}" is supported.')
     given.pop("tree_method", None)
-    settings = settings.changed({key: given.pop(key) for key in ("learning_rate", "max_depth") if key in given}, "xgb_params")
+    settings = settings.changed(
+        {key: given.pop(key) for key in ("learning_rate", "max_depth") if key in given}, "xgb_params"
+    )
     if monotone := given.get("monotone_constraints"):
         if isinstance(monotone, Mapping):
-            monotone = [{_place(name, features): sign for name, sign in monotone.items()}.get(at, 0) for at in range(len(features))]
-        given["monotone_constraints"] = monotone if isinstance(monotone, str) else f"({','.join(map(str, monotone))})"
+            monotone = [
+                {_place(name, features): sign for name, sign in monotone.items()}.get(at, 0)
+                for at in range(len(features))
+            ]
+        given["monotone_constraints"] = (
+            monotone if isinstance(monotone, str) else f"({','.join(map(str, monotone))})"
+        )
     if isinstance(groups := given.get("interaction_constraints"), list | tuple):
-        given["interaction_constraints"] = json.dumps([[_place(name, features) for name in group] for group in groups])
-    ours = {"max_depth": settings.max_depth, "learning_rate": settings.learning_rate, "seed": settings.random_state}
+        given["interaction_constraints"] = json.dumps(
+            [[_place(name, features) for name in group] for group in groups]
+        )
+    ours = {
+        "max_depth": settings.max_depth,
+        "learning_rate": settings.learning_rate,
+        "seed": settings.random_state,
+    }
     given.pop("tweedie_variance_power", None)  # the loss holds it
     params = _DEFAULTS | ours | given
     if given:
@@ -77,7 +96,9 @@ def parameters(settings: Settings, loss: Loss, features: Sequence[str]) -> dict[
 
 def _place(name: str | int, features: Sequence[str]) -> int:
     if str(name) not in features and not (isinstance(name, int) and name < len(features)):
-        raise InputError(f'A constraint in xgb_params names the unknown feature "{name}". {nearest(name, features)}')
+        raise InputError(
+            f'A constraint in xgb_params names the unknown feature "{name}". {nearest(name, features)}'
+        )
     return features.index(str(name)) if str(name) in features else int(name)
 
 
@@ -87,15 +108,23 @@ def _try_out(params: dict[str, Any], given: list[str], features: int) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            booster = xgboost.train(params | {"max_bin": _DEFAULTS["max_bin"], "sampling_method": "uniform", "verbosity": 1}, rows, 1)
+            booster = xgboost.train(
+                params | {"max_bin": _DEFAULTS["max_bin"], "sampling_method": "uniform", "verbosity": 1},
+                rows,
+                1,
+            )
         except (ValueError, TypeError) as error:
             raise InputError(f"XGBoost refuses xgb_params: {first_line(error)}") from None
     unused = " ".join(str(warning.message) for warning in caught if "not used" in str(warning.message))
     for key in given:
         if f'"{key}"' in unused:
-            raise InputError(f'Unknown XGBoost parameter "{key}". {nearest(key, _keys(json.loads(booster.save_config())))}')
+            raise InputError(
+                f'Unknown XGBoost parameter "{key}". {nearest(key, _keys(json.loads(booster.save_config())))}'
+            )
     if not isinstance(params["max_bin"], int) or params["max_bin"] < 2:
-        raise InputError(f"xgb_params has max_bin = {params['max_bin']!r}, but it must be a whole number from 2.")
+        raise InputError(
+            f"xgb_params has max_bin = {params['max_bin']!r}, but it must be a whole number from 2."
+        )
 
 
 def first_line(error: Exception) -> str:

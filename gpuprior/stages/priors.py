@@ -45,7 +45,9 @@ class Prior:
     def value_columns(self) -> list[str]:
         """The columns that hold the prior's numbers, and so are not features."""
         given = [part for part in (self.column, self.margin, self.exposure) if part is not None]
-        return [str(name) for part in given for name in (part.values() if isinstance(part, Mapping) else [part])]
+        return [
+            str(name) for part in given for name in (part.values() if isinstance(part, Mapping) else [part])
+        ]
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,13 @@ class FittedPrior:
             return (dict(zip(spoken_of, names, strict=False)) if classes else names[0]) if names else None
 
         rate = self.negative_rate if self.negative_rate < 1 else None
-        return Prior(by_class(self.columns), by_class(self.margins), self.exposure, rate, [own.as_given(classes) for own in self.beliefs])
+        return Prior(
+            by_class(self.columns),
+            by_class(self.margins),
+            self.exposure,
+            rate,
+            [own.as_given(classes) for own in self.beliefs],
+        )
 
     def read(self, table: Table, loss: Loss) -> dict[str, Array]:
         """The prior's fields of `Rows`, checked."""
@@ -84,7 +92,9 @@ class FittedPrior:
         if self.columns:
             found["signal"] = self.sign * loss.margin(_read_means(table, self.columns, loss))
         if self.margins:
-            found["offset"] = self.sign * xp.stack([table.finite(name, "prior margin") for name in self.margins])
+            found["offset"] = self.sign * xp.stack(
+                [table.finite(name, "prior margin") for name in self.margins]
+            )
         if self.exposure:
             with np.errstate(divide="ignore"):
                 found["offset"] = xp.log(table.finite(self.exposure, "exposure", least=0))[None]
@@ -115,7 +125,9 @@ class FittedPrior:
         """The base rate, per unit of exposure where there is one."""
         return FittedPrior(self.base, self.intercept, exposure=self.exposure)
 
-    def with_rules_moved(self, loss: Loss, evidence: np.ndarray | None = None, means: np.ndarray | None = None) -> "FittedPrior":
+    def with_rules_moved(
+        self, loss: Loss, evidence: np.ndarray | None = None, means: np.ndarray | None = None
+    ) -> "FittedPrior":
         """Blend each rule with that many rows of that mean response; by default, with none."""
         base, margins = loss.response(np.array(self.base)[:, None])[:, 0], []
         for at, belief in enumerate(self.beliefs):
@@ -131,9 +143,15 @@ def _read_means(table: Table, names: Sequence[str], loss: Loss) -> Array:
     means = xp.stack([table.numbers(name, "prior column").astype(np.float64) for name in names])
     for name, mean in zip(names, means, strict=True):
         if loss.task == "classification":
-            bad, why = (mean < 0) | (mean > 1), "but a probability lies between 0 and 1. If these are log-odds, use prior.margin."
+            bad, why = (
+                (mean < 0) | (mean > 1),
+                "but a probability lies between 0 and 1. If these are log-odds, use prior.margin.",
+            )
         elif loss.link == Link.LOG:
-            bad, why = (mean < 0) | xp.isinf(mean), "but an expected value is finite and not negative. If these are logs, use prior.margin."
+            bad, why = (
+                (mean < 0) | xp.isinf(mean),
+                "but an expected value is finite and not negative. If these are logs, use prior.margin.",
+            )
         else:
             bad, why = xp.isinf(mean), "but an expected value is finite."
         if bad.any():
@@ -141,7 +159,9 @@ def _read_means(table: Table, names: Sequence[str], loss: Loss) -> Array:
     if len(names) > 1:
         total = sum(means)
         if (bad := xp.abs(total - 1) > 0.02 + 0.005 * len(names)).any():
-            table.refuse(bad, names[0], "prior column", f"and the probabilities in {quoted(names)} do not add up to 1.")
+            table.refuse(
+                bad, names[0], "prior column", f"and the probabilities in {quoted(names)} do not add up to 1."
+            )
         means = means / total
     return means
 
@@ -149,7 +169,9 @@ def _read_means(table: Table, names: Sequence[str], loss: Loss) -> Array:
 def resolve(prior: Prior | None, schema: Schema, target: Target, loss: Loss) -> FittedPrior:
     """Check a prior against the data's columns and classes. Its parameters are not yet fitted."""
     prior, zeros = prior or Prior(), (0.0,) * loss.outputs
-    given = [name for name in ("column", "margin") if getattr(prior, name) is not None] + ["rules"] * bool(prior.rules)
+    given = [name for name in ("column", "margin") if getattr(prior, name) is not None] + ["rules"] * bool(
+        prior.rules
+    )
     if len(given) > 1 or (prior.margin is not None and prior.exposure is not None):
         raise InputError(f"A prior cannot have both {' and '.join([*given, 'exposure'][:2])}. Choose one.")
     if prior.exposure is not None and loss.link != Link.LOG:
@@ -161,9 +183,14 @@ def resolve(prior: Prior | None, schema: Schema, target: Target, loss: Loss) -> 
             raise InputError(f"prior.negative_rate is {rate!r}, but a share lies above 0 and at most 1.")
     columns, sign = _by_output(prior.column, "prior.column", target)
     margins, margin_sign = _by_output(prior.margin, "prior.margin", target)
-    beliefs = tuple(rule_book.resolve(rule, f"Prior rule {at + 1}", schema, target, loss) for at, rule in enumerate(prior.rules))
+    beliefs = tuple(
+        rule_book.resolve(rule, f"Prior rule {at + 1}", schema, target, loss)
+        for at, rule in enumerate(prior.rules)
+    )
     exposure = None if prior.exposure is None else str(prior.exposure)
-    return FittedPrior(zeros, zeros, 1.0, columns, margins, sign * margin_sign, exposure, float(rate or 1), beliefs)
+    return FittedPrior(
+        zeros, zeros, 1.0, columns, margins, sign * margin_sign, exposure, float(rate or 1), beliefs
+    )
 
 
 def _by_output(given: Any, what: str, target: Target) -> tuple[tuple[str, ...], float]:
@@ -206,11 +233,18 @@ def fit(prior: FittedPrior, parts: Partitions[Rows], loss: Loss) -> FittedPrior:
         xp, ones = rows.xp, rows.xp.ones((1, len(rows)))
         events, extent = observed(rows, loss), ones
         if prior.exposure:
-            events, extent = events * xp.exp((1 - loss.power) * rows.offset), xp.exp((2 - loss.power) * rows.offset)
+            events, extent = (
+                events * xp.exp((1 - loss.power) * rows.offset),
+                xp.exp((2 - loss.power) * rows.offset),
+            )
         if rows.shift:  # each kept negative stands for those that were dropped
             extent = xp.where(rows.target == 0, np.exp(rows.shift), ones)
             events = events * extent
-        return totals_by_rule(prior, rows, events), totals_by_rule(prior, rows, extent), totals_by_rule(prior, rows, ones)
+        return (
+            totals_by_rule(prior, rows, events),
+            totals_by_rule(prior, rows, extent),
+            totals_by_rule(prior, rows, ones),
+        )
 
     events, extent, evidence = parts.sum(sums)
     rate = events.sum(axis=0) / extent.sum()
@@ -235,6 +269,9 @@ def average(priors: Sequence[FittedPrior]) -> FittedPrior:
         return np.mean([getattr(prior, name) for prior in priors], axis=0).tolist()
 
     return replace(
-        priors[0], base=tuple(mean("base")), intercept=tuple(mean("intercept")), slope=mean("slope"),
+        priors[0],
+        base=tuple(mean("base")),
+        intercept=tuple(mean("intercept")),
+        slope=mean("slope"),
         rule_margins=tuple(map(tuple, mean("rule_margins"))),
     )

@@ -51,5 +51,8 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     first, *others = parts = [part for part in parts if len(part)] or parts[:1]
     if not others:
         return first
-    joined = {name: first.xp.concatenate([getattr(part, name) for part in parts], axis=-1) for name in first._arrays()}
+    joined = {
+        name: first.xp.concatenate([getattr(part, name) for part in parts], axis=-1)
+        for name in first._arrays()
+    }
     return replace(first, **joined)

@@ -49,7 +49,9 @@ class Condition:
     def holds(self, table: Table) -> Array:
         if self.bounds:
             numbers = table.numbers(self.column, "rule column")
-            return reduce(operator.and_, (BOUNDS[name](numbers, bound) for name, bound in self.bounds.items()))
+            return reduce(
+                operator.and_, (BOUNDS[name](numbers, bound) for name, bound in self.bounds.items())
+            )
         text, places = table.labels(self.column)
         codes = self._vocabulary.find(text)
         return spread((codes >= 0) & (codes < len(self.among)), places, False)
@@ -76,8 +78,13 @@ class Belief:
         return stated
 
     def as_given(self, classes: Sequence[Any]) -> Rule:
-        value: Any = {label: own for label, own in zip(classes, self.stated, strict=False) if own is not None}
-        return Rule({own.column: own.bounds or list(own.among) for own in self.conditions}, value or self.stated[0], self.strength)
+        by_class = {label: own for label, own in zip(classes, self.stated, strict=False) if own is not None}
+        value: Any = by_class or self.stated[0]
+        return Rule(
+            {own.column: own.bounds or list(own.among) for own in self.conditions},
+            value,
+            self.strength,
+        )
 
     def __str__(self) -> str:
         return ", ".join(map(str, self.conditions))
@@ -114,8 +121,15 @@ def _condition(column: str, test: Any, name: str, schema: Schema) -> Condition:
         levels = schema.levels_of(column)
         known = Vocabulary(levels)
         listed = test if isinstance(test, list | tuple | set) else [test]
-        among = sorted({str(label).strip() if (code := known.code(label)) == UNSEEN else levels[code] for label in listed})
-        condition = Condition(column, {}, tuple(among), tuple(level for level in levels if level not in among))
+        among = sorted(
+            {
+                str(label).strip() if (code := known.code(label)) == UNSEEN else levels[code]
+                for label in listed
+            }
+        )
+        condition = Condition(
+            column, {}, tuple(among), tuple(level for level in levels if level not in among)
+        )
     if not condition.bounds and not condition.among:
         raise InputError(f'{name} has an empty condition on "{column}".')
     return condition
@@ -124,7 +138,9 @@ def _condition(column: str, test: Any, name: str, schema: Schema) -> Condition:
 def _stated(value: Any, name: str, target: Target, loss: Loss) -> tuple[float | None, ...]:
     if not target.classes:
         if not isinstance(value, Real) or not np.isfinite(float(value)) or (loss.power and value <= 0):
-            raise InputError(f"{name} has value {value!r}, but needs a {'positive ' * bool(loss.power)}number.")
+            raise InputError(
+                f"{name} has value {value!r}, but needs a {'positive ' * bool(loss.power)}number."
+            )
         return (float(value),)
     if not isinstance(value, Mapping):
         target.require_positive(f"{name}'s value")

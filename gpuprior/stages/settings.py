@@ -38,14 +38,20 @@ class Section(BaseModel):
 def _explain(faults: list[Any]) -> str:
     def place(fault: Any) -> str:  # pydantic also lists the branch of a union that it tried
         keys = [str(key) for key in fault["loc"]]
-        return ".".join(key for key in keys if "[" not in key and "-" not in key and key not in ("int", "float", "str", "bool"))
+        return ".".join(
+            key
+            for key in keys
+            if "[" not in key and "-" not in key and key not in ("int", "float", "str", "bool")
+        )
 
     first = faults[0]
     if first["type"] == "missing":
         return f"{place(first)} is required."
     if first["type"] == "value_error":
         return f"{place(first)}: {first['ctx']['error']}".removeprefix(": ")
-    wishes = dict.fromkeys(fault["msg"].removeprefix("Input should be ") for fault in faults if place(fault) == place(first))
+    wishes = dict.fromkeys(
+        fault["msg"].removeprefix("Input should be ") for fault in faults if place(fault) == place(first)
+    )
     return f"{place(first)} is {first['input']!r}, but should be {' or '.join(wishes)}."
 
 
@@ -72,7 +78,9 @@ class Settings(Section):
         own = {key: value for key, value in changes.items() if key in Settings.model_fields}
         theirs = {key.removeprefix("xgb_params."): value for key, value in changes.items() if key not in own}
         kept = {key: value for key, value in self.xgb_params.items() if key not in own}
-        return Settings.checked(self.model_dump(include=set(Settings.model_fields)) | own | {"xgb_params": kept | theirs}, source)
+        return Settings.checked(
+            self.model_dump(include=set(Settings.model_fields)) | own | {"xgb_params": kept | theirs}, source
+        )
 
 
 class Tuning(Section):

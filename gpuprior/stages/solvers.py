@@ -21,13 +21,13 @@ from gpuprior.forest.nodes import starts_of
 from gpuprior.forest.walk import Leaves
 from gpuprior.runtime.device import Array, Device, arrays_on, move, namespace, to_host
 from gpuprior.runtime.partitions import Partitions
-from gpuprior.stages.descent import dot, minimise
+from gpuprior.stages.descent import dot, minimise, rebent
 from gpuprior.stages.losses import Loss
 
 log = logging.getLogger(__name__)
 
 MOST_ENTRIES = 2**31 - 1  # cuML's sparse indices are int32
-TOLERANCE = 1e-2  # of the gain so far; held-out loss does not notice a closer fit
+TOLERANCE = 3e-2  # of the gain so far; held-out loss does not notice a closer fit
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,11 @@ class Design:
 
 
 def native(
-    parts: Partitions[list[Design]], loss: Loss, rounds: Sequence[float], strengths: Sequence[float], tolerance: float = TOLERANCE
+    parts: Partitions[list[Design]],
+    loss: Loss,
+    rounds: Sequence[float],
+    strengths: Sequence[float],
+    tolerance: float = TOLERANCE,
 ) -> Iterator[np.ndarray]:
     """L-BFGS through the gather and scatter kernels. Only a sum per leaf leaves a partition."""
 
@@ -61,7 +65,9 @@ def native(
         def share(designs: list[Design]) -> tuple[float, np.ndarray]:
             total, gradients = 0.0, []
             for own, fold in zip(designs, folds, strict=True):
-                value, residual = loss.with_gradient(own.margin + own.leaves.gather(fold), own.target, own.weight)
+                value, residual = loss.with_gradient(
+                    own.margin + own.leaves.gather(fold), own.target, own.weight
+                )
                 total += value
                 gradients.append(own.leaves.scatter(residual))
             return total, np.concatenate(gradients)
@@ -70,11 +76,14 @@ def native(
         pull = penalty * weights
         return value + dot(pull, weights) / 2, gradient + pull
 
-    weights = np.zeros(len(curvature))
+    weights, penalty, history = np.zeros(len(curvature)), 0 * trees, rebent([], 0)
     for strength in strengths:
-        penalty = trees / (strength * loss.unit) ** 2
+        before, penalty = penalty, trees / (strength * loss.unit) ** 2
+        history = rebent(history, penalty - before)
         # Trees overlap, so a leaf's own curvature overstates what is left for it to bend.
-        weights = minimise(partial(objective, penalty=penalty), weights, penalty + curvature / 8, tolerance)
+        weights = minimise(
+            partial(objective, penalty=penalty), weights, penalty + curvature / 8, tolerance, history
+        )
         yield weights
 
 
@@ -85,27 +94,45 @@ def check(solver: str, loss: Loss, device: Device) -> None:
         raise InputError('solver="cuml" needs a GPU. Use solver="native", or its CPU twin solver="sklearn".')
 
 
-def external(solver: str, parts: Partitions[list[Design]], rounds: Sequence[float], strengths: Sequence[float]) -> Iterator[np.ndarray]:
+def external(
+    solver: str, parts: Partitions[list[Design]], rounds: Sequence[float], strengths: Sequence[float]
+) -> Iterator[np.ndarray]:
     """cuML's or scikit-learn's `LogisticRegression`, on an explicit sparse matrix in one process."""
-    entries = int(parts.sum(lambda designs: np.array([own.leaves.ranks.size + len(own.weight) for own in designs])).max())
+    entries = int(
+        parts.sum(
+            lambda designs: np.array([own.leaves.ranks.size + len(own.weight) for own in designs])
+        ).max()
+    )
     stride = 1 if entries <= MOST_ENTRIES else entries // (MOST_ENTRIES // 2) + 1
     if stride > 1 and not parts.cluster:
-        raise InputError(f'solver="{solver}" takes at most {MOST_ENTRIES:,} rows × trees, and here are {entries:,}. Use solver="native".')
+        raise InputError(
+            f'solver="{solver}" takes at most {MOST_ENTRIES:,} rows × trees, and here are {entries:,}. '
+            'Use solver="native".'
+        )
     if parts.cluster:
-        log.warning('solver="%s" fits on one worker, from %s. The native solver uses them all.', solver, f"one row in {stride}" if stride > 1 else "all the rows")
+        log.warning(
+            'solver="%s" fits on one worker, from %s. The native solver uses them all.',
+            solver,
+            f"one row in {stride}" if stride > 1 else "all the rows",
+        )
     sampled = parts.map(lambda designs: [_every(own, stride) for own in designs]).pooled()
     for strength in strengths:
         penalties = [own / strength**2 for own in rounds]
         yield sampled.sum(
             lambda pooled, penalties=penalties: np.concatenate(  # type: ignore[misc]
-                [_regress(solver, fold, penalty) for fold, penalty in zip(zip(*pooled, strict=True), penalties, strict=True)]
+                [
+                    _regress(solver, fold, penalty)
+                    for fold, penalty in zip(zip(*pooled, strict=True), penalties, strict=True)
+                ]
             )
         )
 
 
 def _every(design: Design, stride: int) -> Design:
     leaves = replace(design.leaves, ranks=design.leaves.ranks[:, ::stride])
-    return Design(leaves, design.margin[:, ::stride], design.target[:, ::stride], design.weight[::stride] * stride)
+    return Design(
+        leaves, design.margin[:, ::stride], design.target[:, ::stride], design.weight[::stride] * stride
+    )
 
 
 def _regress(solver: str, designs: Sequence[Design], penalty: float) -> np.ndarray:
@@ -120,13 +147,20 @@ def _regress(solver: str, designs: Sequence[Design], penalty: float) -> np.ndarr
         return np.zeros(starts[-1])
     trees, rows = ranks.shape
     columns, values = xp.empty((rows, trees + 1), np.int32), xp.ones((rows, trees + 1))
-    columns[:, :trees], columns[:, trees] = ranks.T + xp.asarray(starts[:-1].astype(np.int32)), int(starts[-1])
+    columns[:, :trees], columns[:, trees] = (
+        ranks.T + xp.asarray(starts[:-1].astype(np.int32)),
+        int(starts[-1]),
+    )
     # Neither library takes an offset, so the margin is a column, scaled up to escape the penalty.
     values[:, trees] = joined([own.margin[0] for own in designs]) * max(1.0, penalty) ** 0.5
     sparse = import_module("cupyx.scipy.sparse" if device == "cuda" else "scipy.sparse")
     row_starts = xp.arange(rows + 1, dtype=np.int32) * (trees + 1)
-    matrix = sparse.csr_matrix((values.ravel(), columns.ravel(), row_starts), shape=(rows, int(starts[-1]) + 1))
-    fitted = _regression(solver, penalty).fit(matrix, target, sample_weight=joined([own.weight for own in designs]))
+    matrix = sparse.csr_matrix(
+        (values.ravel(), columns.ravel(), row_starts), shape=(rows, int(starts[-1]) + 1)
+    )
+    fitted = _regression(solver, penalty).fit(
+        matrix, target, sample_weight=joined([own.weight for own in designs])
+    )
     return to_host(fitted.coef_).ravel()[:-1].astype(np.float64)
 
 
@@ -134,8 +168,14 @@ def _regression(solver: str, penalty: float) -> Any:
     if solver == "cuml":
         if find_spec("cuml") is None:
             raise InputError('solver="cuml" needs cuML, from the "rapids" extra. Or use solver="native".')
-        return import_module("cuml").LogisticRegression(C=1 / penalty, max_iter=1000, tol=1e-6, output_type="numpy")
+        return import_module("cuml").LogisticRegression(
+            C=1 / penalty, max_iter=1000, tol=1e-6, output_type="numpy"
+        )
     from sklearn.linear_model import LogisticRegression
 
-    strength = {"alpha": penalty} if "alpha" in inspect.signature(LogisticRegression).parameters else {"C": 1 / penalty}
+    strength = (
+        {"alpha": penalty}
+        if "alpha" in inspect.signature(LogisticRegression).parameters
+        else {"C": 1 / penalty}
+    )
     return LogisticRegression(**strength, max_iter=1000, tol=1e-6)

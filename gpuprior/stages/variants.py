@@ -30,7 +30,9 @@ class Variants:
         return cls(scale, tuple(map(tuple, noise.tolist())))
 
     def moves(self, profiles: Sequence[Profile]) -> Moves:
-        steps = np.array([(0.0,) * len(profiles), *self.noise]) * self.scale * [own.spread for own in profiles]
+        steps = (
+            np.array([(0.0,) * len(profiles), *self.noise]) * self.scale * [own.spread for own in profiles]
+        )
         steps = np.where([own.whole for own in profiles], np.rint(steps), steps)
         bounds = np.array([(own.low, own.high) for own in profiles], np.float32)
         return Moves(steps.astype(np.float32), bounds[:, 0].copy(), bounds[:, 1].copy())
@@ -39,7 +41,10 @@ class Variants:
 def average(respond: Callable[[Array], Array], matrix: Array, moves: Moves) -> Array:
     """The mean response over variants, where something other than a forest must see each one."""
     xp, total = namespace(matrix), respond(matrix).astype(np.float64)
-    low, high = xp.minimum(matrix, xp.asarray(moves.low[:, None])), xp.maximum(matrix, xp.asarray(moves.high[:, None]))
+    low, high = (
+        xp.minimum(matrix, xp.asarray(moves.low[:, None])),
+        xp.maximum(matrix, xp.asarray(moves.high[:, None])),
+    )
     for step in moves.steps[1:]:
         total += respond(xp.clip(matrix + xp.asarray(step[:, None]), low, high))
     return total / len(moves.steps)
@@ -48,7 +53,12 @@ def average(respond: Callable[[Array], Array], matrix: Array, moves: Moves) -> A
 def compare(plain: Array, tried: Sequence[Array], weight: Array) -> np.ndarray:
     """Sums over rows for `choose`, from each row's loss without variants and at each scale."""
     gains = [plain - own for own in tried]
-    return np.array([[float(term.sum()) for term in (weight, weight * plain, weight * gain, (weight * gain) ** 2)] for gain in gains])
+    return np.array(
+        [
+            [float(term.sum()) for term in (weight, weight * plain, weight * gain, (weight * gain) ** 2)]
+            for gain in gains
+        ]
+    )
 
 
 def choose(candidates: Sequence[Variants], sums: np.ndarray, *, optional: bool) -> Variants | None:
