@@ -11,7 +11,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import fitting, jobs, quality, scoring
+from benchmarks import choices, fitting, jobs, quality, scoring
 from benchmarks.timing import Setup
 from gpuprior.cli.doctor import findings
 from gpuprior.runtime import device, threads
@@ -26,6 +26,7 @@ PARTS = {
     "files": jobs.files,
     "start": jobs.start_up,
 }
+TABLES = {"quality": quality.table, "choices": choices.table}
 VERSIONS = ("xgboost", "numba", "numpy", "pandas", "pyarrow", "scikit-learn", "dask", "daal", "nvforest-cu13")
 
 
@@ -90,7 +91,7 @@ def main():
     parser.add_argument("--threads", type=int, default=threads.cores())
     parser.add_argument("--data", type=Path, help="a folder of the public sets, as NAME.csv.gz")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out")
-    parser.add_argument("--only", nargs="+", choices=[*PARTS, "quality"], default=[*PARTS, "quality"])
+    parser.add_argument("--only", nargs="+", choices=[*PARTS, *TABLES], default=[*PARTS, *TABLES])
     given = parser.parse_args()
     setup = Setup(given.rows, device.choose(given.device), given.threads, given.data, given.out)
     setup.out.mkdir(parents=True, exist_ok=True)
@@ -114,10 +115,10 @@ def main():
                     ]
                 ),
             ]
-        if "quality" in given.only:
-            table = quality.table(setup).round(4)
+        for name in (name for name in given.only if name in TABLES):
+            table = TABLES[name](setup).round(4)
             sections += [
-                "### Quality",
+                f"### {name.capitalize()}",
                 markdown([tuple(table.columns.str.capitalize()), *table.itertuples(index=False)]),
             ]
             print(sections[-1])

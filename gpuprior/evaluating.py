@@ -10,6 +10,7 @@ from gpuprior import preparation, scoring
 from gpuprior.data import profile
 from gpuprior.data.sources import batch_rows
 from gpuprior.data.table import Table
+from gpuprior.description import describe
 from gpuprior.errors import InputError
 from gpuprior.model import Model
 from gpuprior.preparation import Roles
@@ -27,16 +28,7 @@ T = TypeVar("T")
 def _tally(model: Model, rows: Rows) -> Tally:
     if not len(rows):
         return Tally()
-    loss, prior = model.loss, model.prior
-    stages = {"base rate": loss.response(prior.base_alone.full_margin(rows))}
-    if prior.columns or prior.margins or prior.beliefs:
-        stages["prior"] = loss.response(prior.full_margin(rows))
-    stages["trees"] = model.uncalibrated.respond(rows)
-    if model.raw_values is not None:
-        stages["calibrated"] = model.respond(rows, variants=False)
-    if model.variants:
-        stages["variants"] = model.respond(rows)
-    return metrics.tally(rows, stages, loss, prior, model.costs)
+    return metrics.tally(rows, model.stages(rows), model.loss, model.prior, model.costs)
 
 
 def evaluate(
@@ -91,4 +83,4 @@ def _finish(model: Model, sums: Tally, source: str) -> Evaluation:
         if "shifts" in sums
         else {}
     )
-    return Evaluation(found, sums, model.describe(), columns, source)
+    return Evaluation(found, sums, describe(model), columns, source)

@@ -34,6 +34,7 @@ class DataSection(Section):
     delimiter: str | None = None
     decimal: str | None = None
     date_format: str | None = None
+    header: bool | None = None
 
 
 class ModelSection(Settings):
@@ -97,7 +98,9 @@ class Job(Section):
 
     def dialect(self, flags: Dialect) -> Dialect:
         """The command line's options, and the job's where those are silent."""
-        return Dialect(**{key: value or getattr(self.data, key) for key, value in vars(flags).items()})
+        return Dialect(
+            **{key: getattr(self.data, key) if value is None else value for key, value in vars(flags).items()}
+        )
 
 
 _PATHS = {

@@ -131,81 +131,14 @@ class Model:
             nearby.average(once, rows.matrix, self.moves) if variants and self.variants else once(rows.matrix)
         )
 
-    def describe(self) -> dict[str, Any]:
-        """What the model needs and what it learnt, as plain data."""
-        classes, prior, history = self.target.classes, self.prior, self.history
-
-        def by_class(values: Any) -> Any:
-            return (
-                dict(list(zip(map(str, classes), values, strict=True))[self.target.shown])
-                if classes
-                else values[0]
-            )
-
-        def response(margin: tuple[float, ...]) -> list[float]:
-            return self.loss.response(np.array(margin)[:, None])[:, 0].tolist()
-
-        rules = [
-            {
-                "when": str(belief),
-                "belief": by_class(belief.values(np.array(response(prior.base))).tolist()),
-                "stated": [
-                    str(label)
-                    for label, value in zip(classes, belief.stated, strict=False)
-                    if value is not None
-                ],
-                "strength": belief.strength if belief.strength < np.inf else "inf",
-                "training_rows": history.rule_rows[at] if history.rule_rows else None,
-                "blend": by_class(response(prior.rule_margins[at])),
-            }
-            for at, belief in enumerate(prior.beliefs)
-        ]
-        costs = self.costs
-        return {
-            "task": self.loss.task,
-            "target": self.target.column,
-            "classes": list(classes[self.target.shown]),
-            "positive": classes[1] if len(classes) == 2 else None,
-            "columns": [
-                *self.needs,
-                *(name for name in (costs.needs if costs else ()) if name not in self.needs),
-            ],
-            "features": [
-                {"name": own.name, "kind": own.kind, "levels": list(own.levels), "origin": own.origin}
-                for own in self.schema.features
-            ],
-            "densities": {self.schema.names[own.feature]: own.family for own in self.densities},
-            "prior": {
-                "base_rate": by_class(response(prior.base)),
-                "column": list(prior.columns),
-                "slope": prior.slope if prior.columns else None,
-                "intercept": list(prior.intercept) if prior.columns else None,
-                "margin": list(prior.margins),
-                "exposure": prior.exposure,
-                "negative_rate": prior.negative_rate if prior.negative_rate < 1 else None,
-                "rules": rules,
-            },
-            "trees": self.forest.trees,
-            "leaves": len(self.forest.order.leaves),
-            "training_rows": history.rows,
-            "rounds": list(history.rounds),
-            "calibration": None
-            if history.calibration_strength is None
-            else {"strength": history.calibration_strength, "slope": history.calibration_slope},
-            "variants": {"count": len(self.variants.noise), "scale": self.variants.scale}
-            if self.variants
-            else {"count": 0, "scale": None},
-            "costs": {
-                str(action): by_class(row) for action, row in zip(costs.actions, costs.cells, strict=True)
-            }
-            if costs
-            else None,
-            "held_out_loss": history.held_out,
-            "importance": dict(
-                sorted(
-                    zip(self.feature_names, self.forest.importance().tolist(), strict=True),
-                    key=lambda pair: -pair[1],
-                )
-            ),
-            "tuning": list(history.tuning),
-        }
+    def stages(self, rows: Rows) -> dict[str, Array]:
+        """The response as each stage joins the ones before it."""
+        found = {"base rate": self.loss.response(self.prior.base_alone.full_margin(rows))}
+        if self.prior.informs:
+            found["prior"] = self.loss.response(self.prior.full_margin(rows))
+        found["trees"] = self.uncalibrated.respond(rows)
+        if self.raw_values is not None:
+            found["calibrated"] = self.respond(rows, variants=False)
+        if self.variants:
+            found["variants"] = self.respond(rows)
+        return found

@@ -14,6 +14,7 @@ from gpuprior.errors import InputError, ResourceError
 from gpuprior.forest.nodes import Forest, join
 from gpuprior.model import History, Model
 from gpuprior.preparation import Roles, Tables
+from gpuprior.report.metrics import Tally
 from gpuprior.runtime.device import Device, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.stages import calibration, folds, parameters, priors, solvers, variants
@@ -117,7 +118,7 @@ def recalibrate(data: Prepared, settings: Settings) -> Trained:
     """Calibrate a finished forest on rows that it has not seen, cross-validated within them."""
     solvers.check(settings.solver, data.model.loss, data.device)
     rows, splits = _split(data, settings, hold_out=True)
-    model = replace(data.model, variants=None)
+    model = replace(data.model, variants=None, raw_values=None)
     members = [Member(split, model) for split in splits]
     history = replace(_history(data, settings, rows, members), rounds=model.history.rounds)
     members, history = _calibrate(rows, members, settings, history)
@@ -180,49 +181,40 @@ def held_out(members: Sequence[Member], rows: Rows) -> Iterator[tuple[Model, Row
 
 
 def _history(data: Prepared, settings: Settings, rows: Partitions[Rows], members: list[Member]) -> History:
-    model, rules = data.model, len(data.model.prior.beliefs)
-    loss = model.loss
-
-    def losses(own: Rows) -> np.ndarray:
-        sums = np.zeros(4)
+    def losses(own: Rows) -> Tally:
+        sums = Tally()
         for model, held in held_out(members, own):
-            responses = [
-                loss.response(prior.full_margin(held)) for prior in (model.prior.base_alone, model.prior)
-            ]
-            by_row = [
-                1.0,
-                *(loss.of_rows(response, held.target) for response in (*responses, model.respond(held))),
-            ]
-            sums += [float((each * held.weight).sum()) for each in by_row]
+            by_row = {
+                stage: model.loss.of_rows(response, held.target)
+                for stage, response in model.stages(held).items()
+            }
+            sums += Tally(
+                {name: float((each * held.weight).sum()) for name, each in (by_row | {"weight": 1}).items()}
+            )
         return sums
 
-    weight, *sums = rows.sum(losses).tolist()
-    stages = (
-        dict(zip(("base rate", "prior", "trees"), (total / weight for total in sums), strict=True))
-        if weight
-        else {}
-    )
-    matched = (
-        data.rows.sum(lambda own: np.bincount(to_host(own.rule), minlength=rules + 1))[:rules].tolist()
-        if rules
-        else []
-    )
-    for belief, count in zip(model.prior.beliefs, matched, strict=True):
-        if not count:
-            log.warning("No training row matches the prior rule: %s. It holds as stated.", belief)
+    sums = rows.sum(losses)
+    weight = sums.pop("weight")
     rounds = tuple(_rounds(member.model.forest) for member in members)
     if settings.early_stopping and settings.rounds in rounds:
-        log.info(
-            "Boosting was still improving at its last round, %d. Raise n_estimators for more.",
-            settings.rounds,
-        )
+        log.info("The trees were still improving at round %d. Raise n_estimators for more.", settings.rounds)
     return History(
-        data.rows.sum(len),
-        rounds,
-        stages,
-        rule_rows=tuple(matched),
+        rows=data.rows.sum(len),
+        rounds=rounds,
+        held_out={stage: total / weight for stage, total in sums.items() if weight},
+        rule_rows=_rule_rows(data),
         settings=settings.model_dump(include=set(Settings.model_fields)),
     )
+
+
+def _rule_rows(data: Prepared) -> tuple[int, ...]:
+    beliefs = data.model.prior.beliefs
+    if not beliefs:
+        return ()
+    matched = data.rows.sum(lambda own: np.bincount(to_host(own.rule), minlength=len(beliefs) + 1))[:-1]
+    for at in np.flatnonzero(matched == 0):
+        log.warning("No training row matches the prior rule: %s. It holds as stated.", beliefs[at])
+    return tuple(matched.tolist())
 
 
 def _rounds(forest: Forest) -> int:

@@ -261,7 +261,8 @@ def test_a_workers_peak_memory_falls_as_workers_are_added(workspace):
     rows = pd.DataFrame(rng.random((400_000, 50), np.float32)).add_prefix("x")
     rows.assign(y=rows.x0 > 0.5).to_parquet("wide.parquet", row_group_size=25_000, use_dictionary=False)
     Path("wide.toml").write_text(
-        'data = { train = "wide.parquet", target = "y" }\nmodel = { path = "m", n_estimators = 3 }'
+        'data = { train = "wide.parquet", target = "y" }\nmodel = '
+        '{ path = "m", n_estimators = 3, learning_rate = 1 }'
     )
 
     def peak():

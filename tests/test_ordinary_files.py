@@ -35,6 +35,7 @@ def text(rows=ROWS, **options):
 
 SAVED = {
     "semicolons": lambda rows: text(rows, sep=";").encode(),
+    "semicolons, quoted names": lambda rows: text(rows, sep=";", quoting=csv.QUOTE_NONNUMERIC).encode(),
     "tabs": lambda rows: text(rows, sep="\t").encode(),
     "BOM and CRLF": lambda rows: text(rows).replace("\n", "\r\n").encode("utf-8-sig"),
     "mixed line endings": lambda rows: text(rows).replace("\n", "\r\n", 150).encode(),
@@ -80,6 +81,16 @@ def test_what_cannot_be_told_names_the_option_that_tells_it(workspace, content, 
     assert option[0] in refusal("score", "loans.gpuprior", "saved.csv", "--out", "out.parquet")
     assert option[0] in refusal("train", "job.toml", "--set", "data.train=saved.csv")
     pd.testing.assert_frame_equal(scores("saved.csv", *option), scores("new.csv"))
+
+
+def test_a_file_without_a_header_has_numbered_columns(workspace):
+    Path("bare.csv").write_text(text(ROWS.drop(columns="id"), header=False))
+    Path("bare.toml").write_text(
+        'data = { train = "bare.csv", target = "5" }\nmodel = { path = "m", n_estimators = 3 }'
+    )
+    assert "--no-header" in refusal("train", "bare.toml")
+    assert "300 rows and 5 features" in succeed("train", "bare.toml", "--no-header").out
+    assert len(scores("bare.csv", "--no-header", model="m")) == 300
 
 
 def test_gzip_and_odd_paths_and_names_are_read_as_they_are(workspace):
@@ -183,6 +194,12 @@ def test_a_date_that_could_be_read_two_ways_is_not_guessed(workspace):
         "score", "loans.gpuprior", "unclear.csv", "--out", "out.parquet"
     )
     pd.testing.assert_frame_equal(scores("unclear.csv", "--date-format", "%d/%m/%Y"), scores("clear.csv"))
+
+
+def test_a_text_column_of_unclear_dates_stays_text(caplog):
+    X = pd.DataFrame({"month": ["03/01/09", "04/01/09"] * 20})
+    assert PriorClassifier(**QUICK).fit(X, [0, 1] * 20).inspect()["features"][0]["kind"] == "category"
+    assert "--date-format" in caplog.text
 
 
 def test_large_values_close_together_and_infinities_survive_float32():

@@ -160,8 +160,9 @@ def evaluate(
 def inspect(model: ModelFile, as_json: Json = False) -> None:
     """Tell what a model needs and what it learnt."""
     from gpuprior.cli import models
+    from gpuprior.description import describe
 
-    described = models.load(model).describe()
+    described = describe(models.load(model))
     terminal.say(json.dumps(described, indent=2) if as_json else terminal.description(described))
 
 

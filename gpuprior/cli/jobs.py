@@ -6,6 +6,7 @@ from gpuprior import runs
 from gpuprior.cli import models, terminal
 from gpuprior.cli.options import Shared
 from gpuprior.data.files import Location
+from gpuprior.description import describe
 from gpuprior.job import read_job
 from gpuprior.stages.parameters import asked_device
 
@@ -31,7 +32,7 @@ def carry_out(
         trained = runs.train(job, inputs, runner, device, tune=tune)
         model = trained.model
         terminal.say(
-            terminal.training(model.describe(), time.perf_counter() - began, Location.of(job.model.path))
+            terminal.training(describe(model), time.perf_counter() - began, Location.of(job.model.path))
         )
         result = None
         if inputs.test:

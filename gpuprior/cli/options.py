@@ -48,12 +48,17 @@ class Shared:
     delimiter: Annotated[str | None, typer.Option(help="Of CSV files, if it is not found.")] = None
     decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark in CSV files.")] = None
     date_format: Annotated[str | None, typer.Option(help="Of dates, if ambiguous: %d/%m/%Y, say.")] = None
+    no_header: Annotated[bool, typer.Option("--no-header", help="CSV columns are named 0, 1, and so on.")] = (
+        False
+    )
 
     @property
     def dialect(self) -> "Dialect":
         from gpuprior.data.spelling import Dialect
 
-        return Dialect(self.encoding, self.delimiter, self.decimal, self.date_format)
+        return Dialect(
+            self.encoding, self.delimiter, self.decimal, self.date_format, False if self.no_header else None
+        )
 
     @contextmanager
     def runner(self) -> Iterator["Runner"]:

@@ -37,9 +37,9 @@ _STRICTLY = {
     "store_rejects": True,
     "rejects_limit": MOST_REJECTS,
 }
-_SNIFF = """SELECT Delimiter FROM sniff_csv(?, header = false, all_varchar = true, quote = '"',
-    escape = '"', comment = '', null_padding = true, strict_mode = false, parallel = false,
-    sample_size = 200)"""
+# Short rows are padded, so that a title or a ragged row does not hide the separator.
+_SNIFF = """SELECT Delimiter FROM sniff_csv(?, header = false, all_varchar = true, comment = '',
+    null_padding = true, parallel = false, sample_size = 200)"""
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,8 @@ def read_header(file: Location, dialect: Dialect) -> Header:
     reach = [max(at + 1 for at, cell in enumerate(row) if cell.strip()) for row, _ in rows]
     first = next(at for at, filled in enumerate(reach) if filled > median(reach) / 2)
     cells, skipped = rows[first]
+    if dialect.header is False:
+        cells, skipped = list(map(str, range(len(rows[0][0])))), 0
     mixed = len({lines[end - 1].endswith("\r\n") for end in ends if lines[end - 1].endswith("\n")}) > 1
     return Header(
         tuple(cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells)),

@@ -50,6 +50,7 @@ class Dialect:
     delimiter: str | None = None
     decimal: str | None = None
     date_format: str | None = None
+    header: bool | None = None  # without one, columns are named 0, 1, …
 
 
 def matches(text: Text, pattern: str) -> np.ndarray:

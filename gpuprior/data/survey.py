@@ -37,7 +37,7 @@ class Census:
     dates: int = 0
     words: int = 0
     declared: int = 0  # of a type that means labels
-    typed_text: int = 0  # text in a format that could have held numbers
+    typed_text: int = 0  # text in a format that could have held numbers or dates
     measured: int = 0  # text that is a fraction, or marks a missing number
     zero_led: int = 0
     fractions: int = 0
@@ -100,7 +100,7 @@ def _census(table: Table, name: str) -> Census:
         "numbers": number | formatted,
         "dates": date,
         "words": word,
-        "typed_text": number & table.typed,
+        "typed_text": (number | date) & table.typed,
         "measured": fraction | ~(number | word | date),
         "zero_led": number & spelling.matches(text, r"^0\d"),
         "fractions": fraction,
@@ -182,6 +182,12 @@ class Extent:
         )
 
     @property
+    def unclear(self) -> bool:
+        """Whether the dates could be day first or month first."""
+        formats = self.formats or ()
+        return any(form != spelling.swap_day_and_month(form) in formats for form in formats)
+
+    @property
     def origin(self) -> float:
         """Float32 has 24 bits: a range that is tiny beside its values would be left under 10."""
         return self.low if 0 < self.high - self.low < abs(self.low) / 2**14 else 0.0
@@ -210,33 +216,32 @@ def learn_features(
         name: "category" if name in categorical else found.kind if found.values else "number"
         for name, found in census.items()
     }
+    measured = [name for name in names if kinds[name] != "category"]
+    extents = _per_column(tables, measured, lambda table, name: Extent.of(table, name, kinds[name]))
+    for name in measured:
+        if extents[name].unclear and census[name].typed_text:
+            log.warning(
+                'Column "%s" stays text, since its days and months could be confused. See --date-format.',
+                name,
+            )
+            kinds[name] = "category"
+
     optional = [name for name in names if name not in insisted and name not in categorical]
     suspects = [name for name in optional if kinds[name] == "number" and ID_NAME.search(name)]
-    labelled = [name for name in names if kinds[name] == "category"]
-    levels = _per_column(tables, labelled + suspects, Levels.of)
-
+    levels = _per_column(tables, [name for name in names if kinds[name] == "category"] + suspects, Levels.of)
     empty = [name for name in optional if not census[name].values]
     ids = [
         name
         for name, found in levels.items()
         if name in optional and found.distinct >= max(MANY, found.rows * (1 if name in suspects else 0.5))
     ]
-    for left_out, reason in ((empty, "empty in training"), (ids, "ids or free text")):
+    for reason, left_out in {"empty in training": empty, "ids or free text": ids}.items():
         if left_out:
-            log.warning(
-                "Left out as %s: %s. List a column under features to keep it.", reason, quoted(left_out)
-            )
-    kept = [name for name in names if name not in empty and name not in ids]
-    extents = _per_column(
-        tables,
-        [name for name in kept if name not in labelled],
-        lambda table, name: Extent.of(table, name, kinds[name]),
-    )
+            log.warning("Left out as %s: %s. To keep one, list it in features.", reason, quoted(left_out))
     return tuple(
-        _category(name, levels[name])
-        if name in labelled
-        else _measure(name, kinds[name], extents[name], source)
-        for name in kept
+        _category(name, levels[name]) if kind == "category" else _measure(name, kind, extents[name], source)
+        for name, kind in kinds.items()
+        if name not in empty and name not in ids
     )
 
 
@@ -255,6 +260,6 @@ def _measure(name: str, kind: Any, extent: Extent, source: str) -> Feature:
     if extent.formats == ():
         raise InputError(f'{source}: the files spell the dates in column "{name}" in different ways.')
     form = extent.formats[0] if extent.formats else None
-    if form and extent.formats and spelling.swap_day_and_month(form) in set(extent.formats) - {form}:
+    if form and extent.unclear:
         refuse_ambiguous_dates(source, name, form)
     return Feature(name, kind, origin=extent.origin, capped=extent.infinite, date_format=form)

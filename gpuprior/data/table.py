@@ -17,12 +17,19 @@ from gpuprior.runtime.device import Array, Device, arrays_on, device_of, move, n
 Storage = Literal["number", "text", "label", "time", "empty"]
 
 
+def _if_data(names: Sequence[str]) -> str:
+    numbers = sum(name.replace(".", "", 1).isdigit() and name != str(at) for at, name in enumerate(names))
+    return " If the first line is data, pass --no-header." if numbers > len(names) / 3 else ""
+
+
 @lru_cache(64)
 def check_names(names: tuple[str, ...], source: str) -> None:
     if len(names) > MOST_COLUMNS:
         raise InputError(f"{source} has {len(names):,} columns. The limit is {MOST_COLUMNS:,}.")
     if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{source} has duplicate column names: {quoted(twice)}. Rename them.")
+        raise InputError(
+            f"{source} has duplicate column names: {quoted(twice)}. Rename them.{_if_data(names)}"
+        )
 
 
 @lru_cache(64)
@@ -42,12 +49,9 @@ def require(names: Sequence[str], wanted: Sequence[str], source: str, purpose: s
     if absent := [name for name in dict.fromkeys(wanted) if name not in present]:
         hint = nearest(absent[0], names)
         if len(names) == 1 and any(mark in names[0] for mark in ",;|\t :"):
-            hint = (
-                f"Its header reads as the one name {quoted(names)}: "
-                "pass --delimiter, or look for a quote that is never closed."
-            )
+            hint = f"Its header reads as the one name {quoted(names)}: pass --delimiter."
         noun = "column" if len(absent) == 1 else "columns"
-        raise InputError(f"{source} is missing the {noun} {quoted(absent)}{purpose}. {hint}")
+        raise InputError(f"{source} is missing the {noun} {quoted(absent)}{purpose}. {hint}{_if_data(names)}")
 
 
 def _on_host(column: Any) -> Any:

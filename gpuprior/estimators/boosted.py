@@ -14,6 +14,7 @@ from gpuprior import archive, evaluating, exchange, preparation, scoring, traini
 from gpuprior.data.files import Location
 from gpuprior.data.frames import as_table, frame_like, labels_like
 from gpuprior.data.table import match_names
+from gpuprior.description import describe
 from gpuprior.errors import InputError
 from gpuprior.estimators.arguments import Labelled, column_names, lazy_or_now, seed_of
 from gpuprior.forest import walk
@@ -253,7 +254,7 @@ class _Boosted(BaseEstimator):
 
     def inspect(self) -> dict[str, Any]:
         """What the model needs and what it learnt, as `gpuprior inspect --json` prints it."""
-        return self._model.describe()
+        return describe(self._model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         archive.save(self._model, Location.of(path))

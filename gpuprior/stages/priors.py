@@ -70,6 +70,11 @@ class FittedPrior:
         tested = [condition.column for belief in self.beliefs for condition in belief.conditions]
         return (*self.columns, *self.margins, *filter(None, [self.exposure]), *tested)
 
+    @property
+    def informs(self) -> bool:
+        """Whether it says more than the base rate does."""
+        return bool(self.columns or self.margins or self.beliefs)
+
     def as_given(self, classes: Sequence[Any]) -> Prior:
         """The recipe from which this was fitted."""
 
