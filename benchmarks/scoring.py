@@ -70,7 +70,12 @@ def inputs(setup):
             times, answers = race(setup, partial(ours, given), partial(theirs, given), seconds=1, least=2)
             agree(*answers)
             yield Result(
-                "Kinds of input, 500 × depth 6", f"{kind}, {rows:,} rows", rows, "XGBoost", *times, 1
+                "Kinds of input, 500 × depth 6",
+                f"{kind}, {rows:,} row{'s' * (rows > 1)}",
+                rows,
+                "XGBoost",
+                *times,
+                1,
             )
 
 

@@ -1,30 +1,27 @@
-"""Scoring files: input streams through the model to a file or a folder, in bounded memory."""
+"""A scoring run: its output file or folder, restarting it, and its summary."""
 
 import json
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from hashlib import sha256
 from operator import add
 from typing import Any
 
-import pyarrow as pa
-
 from gpuprior import archive, scoring
 from gpuprior.data import profile, writers
 from gpuprior.data.files import Location, protect
 from gpuprior.data.folder import SUCCESS, SUMMARY, Folder
-from gpuprior.data.frames import to_arrow
-from gpuprior.data.sources import Piece, Source, batch_rows, read_all
-from gpuprior.data.table import Table, match_names, require
-from gpuprior.errors import InputError, ResourceError, quoted
+from gpuprior.data.sources import Piece, Source
+from gpuprior.errors import InputError, ResourceError
 from gpuprior.model import Model
 from gpuprior.runtime import threads
-from gpuprior.runtime.device import Device, own_stream
+from gpuprior.runtime.device import Device
 from gpuprior.runtime.partitions import Runner
 from gpuprior.scoring import Counts
+from gpuprior.streaming import Scorer, scorer_for
 
 log = logging.getLogger(__name__)
 
@@ -32,80 +29,6 @@ Advance = Callable[[int], None]  # told of each number of rows done
 
 # Parts depend on the input alone, so that a run can be finished on another number of workers.
 PARTS, LEAST_PART_ROWS = 64, 1 << 15
-
-
-@dataclass(frozen=True)
-class Scorer:
-    """Takes tables to scored Arrow tables. This is what goes to each worker."""
-
-    model: Model
-    device: Device
-    kept: tuple[str, ...]  # under the names that the tables give them
-    schema: Any  # of the output: the kept columns, then the results
-
-    def read(self, pieces: list[Piece]) -> Iterator[Table]:
-        wanted = (*self.model.needs, *scoring.cost_columns(self.model), *self.kept)
-        return read_all(
-            pieces,
-            wanted,
-            self.device,
-            batch_rows(len(wanted)) * (scoring.GPU_BATCHES if self.device == "cuda" else 1),
-        )
-
-    def _score(self, table: Table) -> tuple[Any, Counts]:
-        with own_stream(self.device if table.device == "cpu" else "cpu"):
-            rows, unseen = self.model.encode(table, self.device, costs=True)
-            results = scoring.decide(self.model, rows)
-            counts, scored = (
-                Counts.of(self.model, rows, unseen, results),
-                to_arrow(results, scoring.labels(self.model)),
-            )
-        try:
-            kept = [
-                table.arrow(name).cast(field.type)
-                for name, field in zip(self.kept, self.schema, strict=False)
-            ]
-        except pa.ArrowException as error:
-            raise InputError(
-                f"{table.source}: a kept column does not fit the type that it has in the other files: {error}"
-            ) from None
-        return pa.table([*kept, *scored.columns], schema=self.schema), counts
-
-    def scored(self, pieces: list[Piece]) -> Iterator[tuple[Any, Counts]]:
-        """Reading, scoring and the caller's writing overlap, where there are threads to spare."""
-        tables = threads.ahead(self.read(pieces)) if threads.count() > 1 else self.read(pieces)
-        for found in threads.stream(lambda table: scoring.within_memory(self._score, table), tables):
-            yield from found
-
-
-def _scorer(model: Model, source: Source, keep: Sequence[str], device: Device) -> tuple[Scorer, Source]:
-    """Check every file's header, and respell its names as the model does."""
-    first, needs = source.files[0], model.needs + scoring.cost_columns(model)
-    keep = list(dict.fromkeys(name.strip() for name in keep))
-    asked = match_names(first.names, tuple(keep))
-    require(asked, keep, str(first.file), ", which is to be kept")
-    places = [asked.index(name) for name in keep]
-    spelt = [first.names[at] for at in places]
-    results = {name.casefold() for name in scoring.result_names(model)}
-    if clashes := [name for name in spelt if name.casefold() in results]:
-        raise InputError(
-            f"The kept column {quoted(clashes)} is named like an output column. Rename it, or do not keep it."
-        )
-    if not model.schema.named and len(first.names) > len(model.schema.inputs):
-        needs += tuple(spelt)
-    kept = tuple(model.schema.align(first.names, True, needs, str(first.file))[at] for at in places)
-
-    def rename(names: tuple[str, ...], file: str) -> tuple[str, ...]:
-        return model.schema.align(names, True, needs + kept, file)
-
-    source = source.renamed(rename)
-    labels = scoring.labels(model)
-    fields = [field.with_name(name) for name, field in zip(spelt, source.schema(kept), strict=True)]
-    fields += [
-        pa.field(name, pa.array(labels[name]).type if name in labels else pa.float64())
-        for name in scoring.result_names(model)
-    ]
-    return Scorer(model, device, kept, pa.schema(fields)), source
 
 
 def is_file(out: Location) -> bool:
@@ -147,61 +70,55 @@ def score(
     """Score every row of `source` into `out`, and return the summary that is left beside it."""
     began = time.perf_counter()
     check_output(out, source, overwrite=overwrite)
-    scorer, source = _scorer(model, source, keep, device)
+    scorer, source = scorer_for(model, source, keep, device)
     job = _job(scorer, source)
 
-    def summarise(counts: Counts, reused: int = 0) -> dict[str, Any]:
+    def summarise(counts: Counts, reused: int) -> dict[str, Any]:
+        seconds = time.perf_counter() - began
         summary = _summary(scorer, source, job, counts) | {
             "output": out.url,
             "device": device,
             "runner": str(runner),
             "rows_reused": reused,
+            "seconds": seconds,
+            "rows_per_second": (counts.rows - reused) / seconds,
         }
-        seconds = time.perf_counter() - began
-        summary |= {"seconds": seconds, "rows_per_second": (counts.rows - reused) / seconds}
         summary_of(out).write(json.dumps(summary, indent=2).encode())
         return summary
 
     if is_file(out) and not runner.remote:
-        return summarise(_write_file(out, scorer.schema, scorer.scored(source.files), source, advance))
+        return summarise(_write_file(out, scorer.schema, scorer.scored(source.files), source, advance), 0)
 
     # Workers cannot share one file, so they write parts beside it, which are then joined.
     partitions = source.partitions(wanted=PARTS, least_rows=LEAST_PART_ROWS)
     folder = Folder(out.parent / f"_{out.name}.parts" if is_file(out) else out, job, len(partitions))
     with folder.claimed(overwrite=overwrite):
-        done = folder.finished_parts()
-        if len(done) == folder.parts and folder.closed and summary_of(out).exists():
-            log.warning(
-                "%s is already finished, from this model and input. Pass --overwrite to score it again.", out
-            )
-            finished = json.loads(summary_of(out).read())
-            return finished | {
-                "rows_reused": finished["rows"],
-                "rows_per_second": 0.0,
-                "seconds": time.perf_counter() - began,
-            }
-        (folder.where / SUCCESS).remove()
-        reused = sum(counts["rows"] for counts in done.values())
-        advance(reused)
-        _write_parts(
-            folder, scorer, [own for own in enumerate(partitions) if own[0] not in done], runner, advance
-        )
-        done = folder.finished_parts()
-        if len(done) < folder.parts:
-            raise ResourceError(
-                f"{folder.parts - len(done)} parts are not in {folder.where}. "
-                "Do the workers share this file system?"
-            )
-        parts = [Counts.from_json(counts) for counts in done.values()]
+        parts, reused = _complete(folder, scorer, partitions, runner, advance)
         if is_file(out):
-            summary = summarise(
-                _write_file(out, scorer.schema, _read_parts(folder, parts), source, lambda rows: None), reused
-            )
+            counts = _write_file(out, scorer.schema, _read_parts(folder, parts), source, lambda rows: None)
             folder.discard()
-        else:
-            summary = summarise(_verified(reduce(add, parts), source), reused)
-            folder.close()
+            return summarise(counts, reused)
+        summary = summarise(_verified(reduce(add, parts), source), reused)
+        folder.close()
         return summary
+
+
+def _complete(
+    folder: Folder, scorer: Scorer, partitions: list[list[Piece]], runner: Runner, advance: Advance
+) -> tuple[list[Counts], int]:
+    """Score the parts that are missing. Returns every part's counts, and the rows that were there."""
+    done = folder.finished_parts()
+    reused = sum(counts["rows"] for counts in done.values())
+    advance(reused)
+    if missing := [(number, pieces) for number, pieces in enumerate(partitions) if number not in done]:
+        (folder.where / SUCCESS).remove()
+        _write_parts(folder, scorer, missing, runner, advance)
+        done = folder.finished_parts()
+    elif folder.closed:
+        log.warning("%s is already finished. Pass --overwrite to score it again.", folder.where)
+    if lost := folder.parts - len(done):
+        raise ResourceError(f"{lost} parts are not in {folder.where}. Do the workers share this file system?")
+    return [Counts.from_json(counts) for counts in done.values()], reused
 
 
 def _job(scorer: Scorer, source: Source) -> dict[str, str]:

@@ -255,7 +255,7 @@ def _upload(array, dtype=None):
 
 def _xgboost_on_the_host():
     """XGBoost must be handed device arrays and asked for the GPU; it then trains on the CPU."""
-    matrix, train = xgboost.QuantileDMatrix, xgboost.train
+    matrix, train, config = xgboost.QuantileDMatrix, xgboost.train, xgboost.Booster.save_config
 
     def device_matrix(data, **options):
         names = [name for name in ("label", "weight", "base_margin") if options.get(name) is not None]
@@ -263,12 +263,14 @@ def _xgboost_on_the_host():
 
     def device_train(params, *args, **options):
         assert params["device"] == "cuda"
-        booster = train(params | {"device": "cpu"}, *args, **options)
-        config = booster.save_config()
-        booster.save_config = lambda: config.replace('"device":"cpu"', '"device":"cuda:0"')
-        return booster
+        with mock.patch.object(
+            xgboost.Booster, "save_config", lambda own: config(own).replace('"cpu"', '"cuda:0"')
+        ):
+            return train(params | {"device": "cpu"}, *args, **options)
 
-    return mock.patch.multiple(xgboost, QuantileDMatrix=device_matrix, train=device_train)
+    return mock.patch.multiple(
+        xgboost, build_info=lambda: {"USE_CUDA": True}, QuantileDMatrix=device_matrix, train=device_train
+    )
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import gpuprior
@@ -250,9 +251,18 @@ def test_the_cost_sensitive_wrapper_decides_from_any_probabilities():
     )
 
 
-def test_the_wrappers_automatic_variants_soften_an_overconfident_model():
-    from sklearn.tree import DecisionTreeClassifier
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.DataFrame, np.ndarray.tolist])
+def test_the_wrappers_take_any_kind_of_table(convert):
+    numbers = X[["age", "last_year"]].to_numpy()
+    trees = gpuprior.LeafCalibratedClassifier(
+        ExtraTreesClassifier(5, max_depth=3, random_state=0), device="cpu"
+    )
+    wrapped = gpuprior.CostSensitiveClassifier(trees, {"bad": {"good": 1}, "good": {"bad": 2}}, 2, 0.3)
+    expected = wrapped.fit(numbers, y).predict_proba(numbers)
+    np.testing.assert_allclose(wrapped.fit(convert(numbers), y).predict_proba(convert(numbers)), expected)
 
+
+def test_the_wrappers_automatic_variants_soften_an_overconfident_model():
     columns, costs = ["age", "last_year"], {"bad": {"good": 1}, "good": {"bad": 5}}
     tree = DecisionTreeClassifier(random_state=0)
     wrapped = gpuprior.CostSensitiveClassifier(tree, costs).fit(X[columns], y)

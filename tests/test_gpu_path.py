@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import standin
+import xgboost
 from loans import COSTS, loans, split, succeed
 
 import gpuprior
@@ -99,6 +100,15 @@ def test_cupy_in_gives_cupy_out_with_no_trip_through_the_host():
     on_cpu = model.set_params(device="cpu").decide(ARRAY)
     np.testing.assert_allclose(to_host(decided["expected_cost"]), on_cpu["expected_cost"], atol=1e-3)
     assert np.array(list(costs))[to_host(decided["decision"])].tolist() == on_cpu["decision"].to_pylist()
+
+
+def test_xgboost_falling_back_to_the_cpu_is_an_error(monkeypatch):
+    def fall_back(params, *args, **options):
+        return xgboost.training.train(params | {"device": "cpu"}, *args, **options)
+
+    monkeypatch.setattr(xgboost, "train", fall_back)
+    with pytest.raises(gpuprior.InputError, match="could not use the GPU"):
+        PriorClassifier(**TINY, device="cuda").fit(X, y)
 
 
 def test_tuning_runs_on_the_device():

@@ -27,8 +27,19 @@ Side = Callable[[Rows], Rows]  # picks the training rows, or the held-out ones
 Fields = Callable[[Rows], dict[str, Array]]
 
 
-class _UntilAbandoned(xgboost.callback.TrainingCallback):
+class _Watch(xgboost.callback.TrainingCallback):
+    """Runs where the trees grow. XGBoost falls back to the CPU with a warning that only a worker sees."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self.device = device
+
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        if (
+            not epoch
+            and self.device not in json.loads(model.save_config())["learner"]["generic_param"]["device"]
+        ):
+            raise InputError("XGBoost could not use the GPU. Check its CUDA version, or use the CPU.")
         return threads.abandoned()
 
 
@@ -66,6 +77,12 @@ class Boosting:
     categorical: Sequence[bool]
     device: Device
     cuts: Any = None  # a matrix whose bins every fold shares
+
+    def __post_init__(self) -> None:
+        if self.device == "cuda" and not xgboost.build_info()["USE_CUDA"]:
+            raise InputError(
+                "This XGBoost is built for the CPU only. Install its CUDA build, or use the CPU."
+            )
 
     @property
     def _layout(self) -> dict[str, Any]:
@@ -105,19 +122,12 @@ class Boosting:
         options = {
             "num_boost_round": self.rounds,
             "verbose_eval": False,
-            "callbacks": [*stopping, _UntilAbandoned()],
+            "callbacks": [*stopping, _Watch(self.device)],
             **handover.hooks(),
         }
         params = handover.params() | self.params | {"device": self.device}
         sides: list[Side] = [split.training, split.held_out] if self.early_stopping else [split.training]
         booster = (self._on_cluster if parts.cluster else self._here)(parts, sides, fields, params, options)
-        if not json.loads(booster.save_config())["learner"]["generic_param"]["device"].startswith(
-            self.device
-        ):
-            raise InputError(
-                "XGBoost could not use the GPU. Install its CUDA build in place of xgboost-cpu, "
-                "or use the CPU."
-            )
         forest = read_forest(learner_of(booster))
         return forest if scale == 1 else forest.with_leaf_values(forest.leaf_values / scale)
 

@@ -1,0 +1,54 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from loans import loans, succeed
+
+from gpuprior.data.files import Location
+from gpuprior.job import DataSection, ModelSection, PriorSection, read_job
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+REFERENCE = ROOT / "docs/job-file.md"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "(?:python|sh)")], ids=lambda page: page.name
+)
+def test_a_pages_commands_and_python_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("applications").mkdir()
+    for seed, name in enumerate(("loans", "held_out", "applications/today")):
+        loans(1000, seed).to_parquet(f"{name}.parquet")
+    Path("job.toml").write_text(blocks(REFERENCE, "toml")[0])
+    for line in "".join(blocks(page, "sh")).splitlines():
+        program, *words = shlex.split(line, comments=True)
+        assert program in ("gpuprior", "pip", "make")
+        if program == "gpuprior":
+            succeed(*words)
+    exec("".join(blocks(page, "python")), {})
+
+
+def test_the_reference_names_every_key_and_its_rule_is_valid(tmp_path):
+    for section in (DataSection, ModelSection, PriorSection):
+        assert [key for key in section.model_fields if f"`{key}`" not in REFERENCE.read_text()] == []
+    job, rule = blocks(REFERENCE, "toml")
+    (tmp_path / "job.toml").write_text(job + rule)
+    assert read_job(Location.of(tmp_path / "job.toml")).prior.rules[0].strength == 20
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
