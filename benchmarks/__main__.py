@@ -79,6 +79,8 @@ def chart(results, title):
     bars = axes.barh(range(len(results)), [own.ratio - 1 for own in results], left=1, color=colours)
     axes.bar_label(bars, [f"{own.ratio:.3g}×" for own in results], padding=2, fontsize=7)
     axes.set_yticks(range(len(results)), [f"{own.work}: {own.case}" for own in results], fontsize=7)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.12)
     axes.set(xscale="log", ylim=(len(results), -1), xlabel="times the rival's speed; red misses its target")
     figure.suptitle(title, fontsize=7, wrap=True)
     return figure

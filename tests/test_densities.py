@@ -45,6 +45,13 @@ def test_a_constant_column_has_a_finite_density():
     assert np.isfinite(DensityFeatures().fit(np.ones((9, 1)), LABELS[:9]).transform([[1], [2]])).all()
 
 
+def test_an_infinite_value_does_not_move_a_density():
+    X, y = split(loans())
+    holed, infinite = (X.assign(income=X.income.mask(X.index == 3, value)) for value in (np.nan, np.inf))
+    model = PriorClassifier(densities={"income": "normal"}, **QUICK)
+    assert model.fit(infinite, y).model_.densities == model.fit(holed, y).model_.densities
+
+
 def test_a_models_matrix_ends_with_its_densities():
     X, y = split(loans())
     model = PriorClassifier(densities={"age": "poisson"}, **QUICK).fit(X, y)

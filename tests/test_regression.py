@@ -83,6 +83,12 @@ def test_the_targets_unit_and_origin_do_not_matter(unit, origin):
     assert np.abs(scaled - mean).mean() == pytest.approx(np.abs(plain - mean).mean(), rel=0.03)
 
 
+@pytest.mark.parametrize("task", ["gamma", "tweedie"])
+def test_a_log_link_learns_a_target_in_tiny_units(task):
+    X, y, mean = policies(task)
+    assert np.corrcoef(PriorRegressor(task=task, **QUICK).fit(X, y * 1e-9).predict(X), mean)[0, 1] > 0.85
+
+
 @pytest.mark.parametrize(
     ("task", "value", "message"),
     [

@@ -16,6 +16,8 @@ from gpuprior.runtime.device import Array, Device, arrays_on, device_of, move, n
 
 Storage = Literal["number", "text", "label", "time", "empty"]
 
+_FLOAT32_MAX = float(np.finfo(np.float32).max)  # XGBoost holds nothing larger
+
 
 def _if_data(names: Sequence[str]) -> str:
     numbers = sum(name.replace(".", "", 1).isdigit() and name != str(at) for at, name in enumerate(names))
@@ -228,7 +230,7 @@ class Table:
     def finite(self, name: str, role: str, *, least: float | None = None) -> Array:
         """A float64 column in which every row must have a number."""
         numbers = self.numbers(name, role).astype(np.float64)
-        if (bad := ~arrays_on(self.device).isfinite(numbers)).any():
+        if (bad := ~(abs(numbers) <= _FLOAT32_MAX)).any():
             self.refuse(bad, name, role, "but every row needs a finite number there.")
         if least is not None and (bad := numbers < least).any():
             self.refuse(bad, name, role, "but it cannot be negative.")

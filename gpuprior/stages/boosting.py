@@ -108,12 +108,16 @@ class Boosting:
     def grow(self, parts: Partitions[Rows], split: Split, prior: FittedPrior) -> Forest:
         # XGBoost makes no split that gains under 1e-6, so a tiny target is scaled up for it.
         scale = 2.0 ** -round(math.log2(self.loss.unit)) if self.loss.unit < 0.01 else 1.0
+        # Tweedie's curvature is in the target's units, and a tiny one never reaches min_child_weight.
+        heft = (
+            1 / self.loss.dispersion if self.loss.task == "tweedie" and self.loss.dispersion < 0.01 else 1.0
+        )
         handover = margins.choose(prior, self.loss, self.params, self.device, scale)
 
         def fields(rows: Rows) -> dict[str, Array]:
             arrays = {
                 "data": rows.matrix.T,
-                "weight": rows.weight,
+                "weight": rows.weight * heft,
                 **handover.fields(prior.full_margin(rows), rows.target),
             }
             return {name: rows.xp.ascontiguousarray(array, np.float32) for name, array in arrays.items()}

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
+from gpuprior.data.schema import HUGE
 from gpuprior.errors import InputError, nearest
 from gpuprior.runtime.device import Array, device_of, namespace, to_host
 from gpuprior.runtime.partitions import Partitions
@@ -24,13 +25,18 @@ _SUPPORTS = {
 }
 
 
+def _finite(x: Array) -> Array:
+    """The encoder has turned infinity into HUGE."""
+    return abs(x) < HUGE / 2
+
+
 def _supported(family: Family, x: Array) -> Array:
     xp = namespace(x)
     if family == "bernoulli":
         return (x == 0) | (x == 1)
     if family == "normal":
-        return xp.isfinite(x)
-    inside = xp.isfinite(x) & (x > 0 if family == "lognormal" else x >= 0)
+        return _finite(x)
+    inside = _finite(x) & (x > 0 if family == "lognormal" else x >= 0)
     return inside & (x == xp.floor(x)) if family == "poisson" else inside
 
 
@@ -89,11 +95,11 @@ def fit(
 
     def outside(rows: Rows) -> np.ndarray:
         x = rows.matrix[feature].astype(np.float64) + origin
-        return np.array([int((rows.xp.isfinite(x) & ~_supported(own, x)).sum()) for own in tried])
+        return np.array([int((_finite(x) & ~_supported(own, x)).sum()) for own in tried])
 
     counts = parts.sum(outside)
     if family != "auto":
-        if counts[0] == parts.sum(lambda rows: int(rows.xp.isfinite(rows.matrix[feature]).sum())) > 0:
+        if counts[0] == parts.sum(lambda rows: int(_finite(rows.matrix[feature]).sum())) > 0:
             raise InputError(
                 f'No value of column "{name}" fits a {family} density, which is for {_SUPPORTS[family]}.'
             )
@@ -104,7 +110,7 @@ def fit(
     fitted = [_by_moments(parts, feature, own, classes, origin) for own in possible]
 
     def likelihoods(rows: Rows) -> np.ndarray:
-        rows = rows.where(rows.xp.isfinite(rows.matrix[feature]))
+        rows = rows.where(_finite(rows.matrix[feature]))
         own_class = rows.target.astype(np.int64), rows.xp.arange(len(rows))
         return np.array(
             [float((own.log_density(rows.matrix[feature])[own_class] * rows.weight).sum()) for own in fitted]

@@ -42,6 +42,10 @@ class Prior:
     negative_rate: float | None = None
     rules: Sequence[Rule] = ()
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.rules, Sequence) or not all(isinstance(rule, Rule) for rule in self.rules):
+            raise InputError("A prior's rules are a list of gpuprior.Rule.")
+
     def value_columns(self) -> list[str]:
         """The columns that hold the prior's numbers, and so are not features."""
         given = [part for part in (self.column, self.margin, self.exposure) if part is not None]
