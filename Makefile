@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/gpuprior demo
@@ -19,6 +19,9 @@ lint: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(OPTIONS)
+
+bench-gpu: $(VENV)/installed-rapids
+	$(BIN)/python -m benchmarks --device cuda $(OPTIONS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -3,7 +3,6 @@
 import os
 import tomllib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
@@ -79,9 +78,8 @@ class Job(Section):
     def roles(self) -> Roles:
         data, prior = self.data, None
         if self.prior:
-            prior = replace(
-                Prior(**dict(self.prior)), rules=[Rule(**dict(rule)) for rule in self.prior.rules]
-            )
+            rules = [Rule(**dict(rule)) for rule in self.prior.rules]
+            prior = Prior(**self.prior.model_dump(exclude={"rules"}), rules=rules)
         costs = None if self.costs is None else Costs(self.costs)
         return Roles(
             data.target,

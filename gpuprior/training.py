@@ -122,7 +122,7 @@ def recalibrate(data: Prepared, settings: Settings) -> Trained:
     members = [Member(split, model) for split in splits]
     history = replace(_history(data, settings, rows, members), rounds=model.history.rounds)
     members, history = _calibrate(rows, members, settings, history)
-    values = np.mean([member.model.forest.leaf_values for member in members], axis=0, dtype=np.float64)
+    values = np.array([member.model.forest.leaf_values for member in members], np.float64).mean(axis=0)
     model = replace(members[0].model, forest=model.forest.with_leaf_values(values), history=history)
     return _with_variants(Trained(model, members, rows), settings)
 

@@ -50,7 +50,7 @@ def profiles(
     summary: tuple[Any, ...], unseen: np.ndarray, rows: int, categorical: Sequence[bool]
 ) -> tuple[Profile, ...]:
     missing, extremes, sample = summary[0], np.array(summary[1]), np.concatenate(summary[2], axis=1)
-    low, high, whole = extremes[..., 0].min(0), extremes[..., 1].max(0), extremes[..., 2].all(0)
+    low, high, whole = extremes[..., 0].min(0), extremes[..., 1].max(0), extremes[..., 2].min(0)
     return tuple(
         Profile(
             float(missing[at] - unseen[at]) / rows,
