@@ -3,6 +3,7 @@
 import codecs
 import csv
 import glob
+import os
 import shutil
 import tempfile
 import zipfile
@@ -10,6 +11,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from io import StringIO
 from itertools import islice
 from statistics import median
@@ -50,12 +52,20 @@ class Header:
     newline: str | None  # as for `open`: None evens out line endings, which DuckDB needs alike
 
 
+@cache
+def _database(thread_count: int, process: int) -> Any:
+    """Shared, since starting one takes longer than reading a small file."""
+    import duckdb
+
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    return duckdb.connect(config={**offline, "enable_external_file_cache": False, "threads": thread_count})
+
+
 @contextmanager
 def _connection(file: Location) -> Iterator[Any]:
     import duckdb
 
-    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    with duckdb.connect(config={**offline, "threads": threads.count()}) as connection:
+    with _database(threads.count(), os.getpid()).cursor() as connection:
         try:
             yield connection
         except (duckdb.Error, OSError) as error:

@@ -19,15 +19,10 @@ GROUP_ROWS = 1 << 16  # small batches are held back until a row group has this m
 
 class ParquetWriter:
     def __init__(self, file: IO[bytes], schema: Any) -> None:
-        # Probabilities have no repeats to find, and looking for them costs more than scoring.
-        repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
-        compression = {field.name: "snappy" if field.name in repeating else "none" for field in schema}
-        labels = [
-            field.name
-            for field in schema
-            if pa.types.is_dictionary(field.type)
-            or (field.name in ("prediction", "decision") and field.name in repeating)
-        ]
+        # Probabilities and ids have no repeats to find, and looking for them costs more than scoring.
+        floats = [field.name for field in schema if pa.types.is_floating(field.type)]
+        labels = [field.name for field in schema if not pa.types.is_primitive(field.type)]
+        compression = {name: "none" if name in floats else "snappy" for name in schema.names}
         self.writer = pq.ParquetWriter(
             file, schema, use_dictionary=labels, compression=compression, write_statistics=False
         )
