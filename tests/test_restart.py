@@ -21,7 +21,13 @@ from gpuprior.data.files import Location
 from gpuprior.data.folder import Folder
 
 SCORE = ["score", "loans.gpuprior", "rows.parquet", "--out", "scores", "--keep", "id", "--device", "cpu"]
-COMMAND = [sys.executable, "-m", "gpuprior"]
+# As at a terminal, even where the tests were started with SIGINT ignored.
+COMMAND = [
+    sys.executable,
+    "-c",
+    "import signal; from gpuprior.cli.commands import main;"
+    "signal.signal(signal.SIGINT, signal.default_int_handler); main()",
+]
 
 
 @pytest.fixture
@@ -110,7 +116,6 @@ def test_after_the_job_is_stopped_a_second_run_has_every_row_once(workspace, sto
         start_new_session=True,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as job:
         while not stamps() and job.poll() is None:
             time.sleep(0.005)
