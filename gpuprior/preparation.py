@@ -157,7 +157,7 @@ def refuse_unexposed(count: int, model: Model) -> None:
 
 def group_keys(table: Table, name: str) -> Array:
     text, places = table.labels(name)
-    if (bad := spread(text.is_null().to_numpy(zero_copy_only=False), places, True)).any():
+    if (bad := spread(spelling.nulls(text), places, True)).any():
         table.refuse(bad, name, "group", "but every row needs a group.")
     hashes = b"".join(
         blake2b(spelling.whole(label or "").encode(), digest_size=8).digest() for label in text.to_pylist()

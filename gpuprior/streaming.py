@@ -76,7 +76,8 @@ def scorer_for(model: Model, source: Source, keep: Sequence[str], device: Device
         )
     if not model.schema.named and len(first.names) > len(model.schema.inputs):
         needs += tuple(spelt)
-    kept = tuple(model.schema.align(first.names, True, needs, str(first.file))[at] for at in places)
+    aligned = model.schema.align(first.names, True, needs, str(first.file))
+    kept = tuple(aligned[at] for at in places)
 
     def rename(names: tuple[str, ...], file: str) -> tuple[str, ...]:
         return model.schema.align(names, True, needs + kept, file)

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gpuprior.data import delimited
+from gpuprior.data import delimited, spelling
 from gpuprior.data.delimited import Header
 from gpuprior.data.files import Location
 from gpuprior.data.spelling import Dialect
@@ -56,7 +56,8 @@ class Piece:
     def read(self, wanted: Sequence[str], device: Device = "cpu", rows: int | None = None) -> Iterator[Table]:
         """Tables of those wanted columns that the file has. There is always at least one."""
         own = len(self.names) - len(self.constants)
-        places = [at for at, name in enumerate(self.names) if name in set(wanted)]
+        asked = set(wanted)
+        places = [at for at, name in enumerate(self.names) if name in asked]
         stored = [at for at in places if at < own]
         rows = rows or batch_rows(len(places))
         on_gpu = device == "cuda" and not self.header and find_spec("cudf") is not None
@@ -194,7 +195,7 @@ def _with_folder_columns(pieces: list[Piece], paths: list[str]) -> list[Piece]:
         values: list[Any] = [
             None if own.get(key) == "__HIVE_DEFAULT_PARTITION__" else own.get(key) for own in keyed
         ]
-        whole = all(value is None or re.fullmatch(r"0|-?[1-9]\d{0,17}", value) for value in values)
+        whole = all(value is None or re.fullmatch(spelling.INTEGER, value) for value in values)
         column = pa.array(values, pa.string()).cast(pa.int64() if whole else pa.string())
         pieces = [
             replace(

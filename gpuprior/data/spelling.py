@@ -14,6 +14,7 @@ Text: TypeAlias = Any  # an Arrow array of strings
 
 MISSING = r"(?i)^(|\?|n/?a|#n/a|<na>|nan|nat|null|none|\\n)$"
 NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+INTEGER = r"0|-?[1-9]\d{0,17}"  # fits int64, and is spelt the same again afterwards
 _SPACED = r"[ '’\x{a0}\x{202f}]"  # noqa: RUF001
 _DIGITS = rf"(\d{{1,3}}(([.,]|{_SPACED})\d{{3}})+|\d+)([.,]\d+)?([eE][-+]?\d+)?"
 FORMATTED_NUMBER = rf"^[-+(]?[$€£¥]?[\s\x{{a0}}]?-?{_DIGITS}[\s\x{{a0}}]?[-%$€£)]?$"
@@ -55,6 +56,10 @@ class Dialect:
 
 def matches(text: Text, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def nulls(text: Text) -> np.ndarray:
+    return text.is_null().to_numpy(zero_copy_only=False)
 
 
 def floats(array: Any) -> np.ndarray:

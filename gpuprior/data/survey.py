@@ -86,7 +86,7 @@ def _census(table: Table, name: str) -> Census:
     text, places = table.labels(name)
     counts = counts_of(text, places)
     if storage != "text":
-        present = int(counts[text.is_valid().to_numpy(zero_copy_only=False)].sum())
+        present = int(counts[~spelling.nulls(text)].sum())
         return Census(dates=present) if storage == "time" else Census(declared=present)
     values, stray = spelling.parse_numbers(text, table.dialect.decimal)
     number = ~np.isnan(values)
@@ -120,7 +120,7 @@ class Levels:
     @classmethod
     def of(cls, table: Table, name: str) -> "Levels":
         text, places = table.labels(name)
-        counts = counts_of(text, places) * text.is_valid().to_numpy(zero_copy_only=False)
+        counts = counts_of(text, places) * ~spelling.nulls(text)
         kept = np.argsort(-counts, kind="stable")[: min(TRACKED, np.count_nonzero(counts))]
         found: Counter[str] = Counter()
         for label, count in zip(text.take(kept).to_pylist(), counts[kept].tolist(), strict=True):

@@ -73,12 +73,17 @@ class Target:
         return codes.astype(np.float64)
 
 
+def _class_key(label: object) -> str:
+    """What the spellings of one class share."""
+    return spelling.whole(str(label)).casefold()
+
+
 def _count_labels(tables: list[Table], name: str) -> Counter[Any]:
     found: Counter[Any] = Counter()
     for table in tables:
         values, places = table.distinct(name)
         text, counts = spelling.spelt(values), counts_of(values, places)
-        blank = text.is_null().to_numpy(zero_copy_only=False) | spelling.matches(text, "(?i)^-?inf$")
+        blank = spelling.nulls(text) | spelling.matches(text, "(?i)^-?inf$")
         if (bad := spread(blank, places, True)).any():
             table.refuse(bad, name, "target", "but every training row needs a class. Remove such rows.")
         kind = values.type
@@ -95,19 +100,19 @@ def learn_classes(tables: Partitions[list[Table]], name: str, positive: object |
     counted = tables.sum(lambda own: _count_labels(own, name))
     spellings: dict[str, Counter[Any]] = {}
     for (label, _), count in sorted(counted.items(), key=str):
-        spellings.setdefault(spelling.whole(str(label)).casefold(), Counter())[label] += count
+        spellings.setdefault(_class_key(label), Counter())[label] += count
     labels = [found.most_common(1)[0][0] for found in spellings.values()]
     _check_classes(name, {key: found.total() for key, found in spellings.items()})
 
     as_written = all(typed for _, typed in counted)
-    if not as_written and all(re.fullmatch(r"0|-?[1-9]\d{0,17}", str(label)) for label in labels):
+    if not as_written and all(re.fullmatch(spelling.INTEGER, str(label)) for label in labels):
         labels = [int(label) for label in labels]
     elif len({type(label) for label in labels}) > 1:
         labels = [str(label) for label in labels]
-    return order_classes(name, sorted(labels), positive)
+    return _order_classes(name, sorted(labels), positive)
 
 
-def order_classes(name: str, labels: list[Any], positive: object | None) -> Target:
+def _order_classes(name: str, labels: list[Any], positive: object | None) -> Target:
     target = Target(name, tuple(labels))
     if len(labels) != 2:
         if positive is not None:
@@ -115,7 +120,7 @@ def order_classes(name: str, labels: list[Any], positive: object | None) -> Targ
                 f"positive is for two classes, but the target has {len(labels)}: {quoted(labels)}."
             )
         return target
-    keys = tuple(spelling.whole(str(label)).casefold() for label in labels)
+    keys = tuple(_class_key(label) for label in labels)
     flip = keys[::-1] in _PLAINLY_POSITIVE if positive is None else target.index(positive, "positive") == 0
     known = positive is not None or flip or keys in _PLAINLY_POSITIVE
     return Target(name, tuple(labels[::-1] if flip else labels), known)
