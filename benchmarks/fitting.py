@@ -71,7 +71,7 @@ def calibration(setup):
             value, residual = loss.with_gradient(
                 (matrix @ xp.asarray(weights, np.float32))[None], design.target, design.weight
             )
-            return value + penalty * weights @ weights / 2, to_host(
+            return float(value) + penalty * weights @ weights / 2, to_host(
                 matrix.T @ residual[0].astype(np.float32)
             ) + penalty * weights
 

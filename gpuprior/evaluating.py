@@ -47,7 +47,7 @@ def evaluate(
         return _tally(model, rows) + Tally(rows=len(table), unexposed=unexposed, shifts=shifts)
 
     def partition(own: T) -> Tally:
-        size = batch_rows(len(model.needs))
+        size = batch_rows(len(model.needs)) * (scoring.GPU_BATCHES if device == "cuda" else 1)
         batches = (
             table[span] for table in read(own) for span in threads.spans(len(table), least=size, most=size)
         )

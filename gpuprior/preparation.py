@@ -18,7 +18,7 @@ from gpuprior.data.target import Target, learn_classes
 from gpuprior.errors import MOST_COLUMNS, InputError, nearest, quoted
 from gpuprior.forest.nodes import Forest
 from gpuprior.model import Model
-from gpuprior.runtime.device import Array, Device, move, to_host
+from gpuprior.runtime.device import Array, Device, histogram, move, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.stages import densities, folds, priors
 from gpuprior.stages.costs import Costs
@@ -264,7 +264,7 @@ def with_validation(parts: Partitions[Rows], validation: Partitions[Rows], model
     """The training rows, and after them the user's own held-out rows as fold 0."""
     if (rate := model.prior.negative_rate) < 1:
         training, held_out = (
-            own.sum(lambda rows: to_host(rows.xp.bincount(rows.target.astype(np.int64), rows.weight, 2)))
+            own.sum(lambda rows: to_host(histogram(rows.target.astype(np.int64), rows.weight[None], 2))[0])
             + 0.5
             for own in (parts, validation)
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gpuprior import archive, batch, evaluating, exchange, preparation, scoring, training, tuning
 from gpuprior.data.files import Location, protect
-from gpuprior.data.sources import Source, read_all
+from gpuprior.data.sources import Source, batch_rows, read_all
 from gpuprior.data.spelling import Dialect
 from gpuprior.data.table import match_names, require
 from gpuprior.data.target import learn_classes
@@ -166,8 +166,9 @@ def evaluate(
     roles = Roles(target, weight=weight)
     source, columns = _for_model(model, source, roles)
     parts = runner.spread(source.partitions(wanted=4 * runner.workers if runner.remote else 1))
+    size = batch_rows(len(columns)) * (scoring.GPU_BATCHES if device == "cuda" else 1)
     return evaluating.evaluate(
-        model, parts, lambda pieces: read_all(pieces, columns, device), roles, device, str(source.where)
+        model, parts, lambda pieces: read_all(pieces, columns, device, size), roles, device, str(source.where)
     )
 
 

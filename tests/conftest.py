@@ -1,8 +1,10 @@
 import logging
+import os
 import shutil
+from contextlib import contextmanager, nullcontext
 
+import emulator
 import pytest
-import standin
 from hypothesis import HealthCheck, settings
 from loans import JOB, loans, succeed
 
@@ -13,24 +15,50 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+NO_GPU = None if emulator.has_real_gpu() else emulator.obstacle()
+MACHINE = None if emulator.has_real_gpu() or NO_GPU else emulator.install()
+if MACHINE:
+    MACHINE.gpus = 0  # until a test asks, so that device="auto" is the CPU
 
-def _gpu(training):
-    """The real GPU where there is one, and otherwise its stand-in."""
-    if gpu_fault() is None:
-        yield "cuda"
-    else:
-        with standin.install(training=training):
-            yield "cuda"
+
+@contextmanager
+def _plugged_in():
+    MACHINE.gpus = 2
+    MACHINE.counts.clear()
+    gpu_fault.cache_clear()
+    try:
+        yield
+        MACHINE.raise_faults()
+    finally:
+        MACHINE.gpus = 0
+        gpu_fault.cache_clear()
 
 
 @pytest.fixture
 def gpu():
-    yield from _gpu(training=True)
+    """The real GPU where there is one, and otherwise the emulator."""
+    if NO_GPU:
+        pytest.skip(f"there is no GPU, and no emulator: {NO_GPU}")
+    with _plugged_in() if MACHINE else nullcontext():
+        yield "cuda"
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture
+def machine(gpu):
+    """The emulator itself, for tests that count what the GPU is asked to do."""
+    return MACHINE or pytest.skip("only the emulator keeps counts")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    yield from _gpu(training=False) if request.param == "cuda" else ["cpu"]
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker("gpu")
 
 
 @pytest.fixture(autouse=True)
@@ -58,5 +86,11 @@ def workspace(_trained_folder, tmp_path, monkeypatch):
     return tmp_path
 
 
-def pytest_report_header():
-    return f"GPU tests run on {'a stand-in: ' + gpu_fault() if gpu_fault() else 'the GPU'}"
+def pytest_terminal_summary(terminalreporter):
+    where = f"were SKIPPED, since the emulator cannot run: {NO_GPU}" if NO_GPU else "use the GPU"
+    terminalreporter.write_line(f"GPU tests {'use the emulator' if MACHINE else where}.")
+
+
+def pytest_configure():
+    if NO_GPU and os.environ.get("CI"):
+        raise pytest.UsageError(f"CI must run the GPU tests, but the emulator cannot run: {NO_GPU}.")

@@ -1,96 +1,127 @@
-"""Every kernel compiles for sm_90, with the argument types that its launcher really passes."""
+"""Every kernel compiles for sm_90 as CuPy would compile it, and stays as lean as can be counted."""
 
+import io
 import re
-from importlib import import_module
-from pathlib import Path
+import struct
+from typing import NamedTuple
 
 import numpy as np
 import pytest
-import standin
-from random_forests import random_forest, random_rows
 
 from gpuprior.forest import walk
-from gpuprior.forest.moves import Link
-from gpuprior.runtime.device import move
-
-cupy = pytest.importorskip("cupy", reason="CuPy has wheels for Linux and Windows only")
-
-
-def compile_for_sm_90(kernel, args):
-    from cuda.bindings import nvrtc
-    from cuda.pathfinder import find_nvidia_header_directory
-    from cupyx.jit import _compile, _cuda_types
-
-    types = tuple(
-        _cuda_types.CArray(a.dtype, a.ndim, True, True) if a.ndim else _cuda_types.Scalar(a.dtype)
-        for a in args
-    )
-    made = _compile.transpile(kernel._func, ['extern "C"', "__global__"], "cuda", types, _cuda_types.void)
-    headers = "".join(f"#include <cupy/{name}.cuh>\n" for name in ("complex", "carray", "atomics"))
-    own = Path(cupy.__file__).parent / "_core/include"
-    folders = [own, *(own / "cupy/_cccl").iterdir(), find_nvidia_header_directory("cudart")]
-    options = [
-        "-arch=sm_90",
-        "--ptxas-options=-v",
-        "-std=c++17",
-        "-DCUPY_JIT_MODE",
-        "--device-as-default-execution-space",
-    ]
-    options = [option.encode() for option in options + [f"-I{folder}" for folder in folders]]
-    _, program = nvrtc.nvrtcCreateProgram((headers + made.code).encode(), b"kernel.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    # A block of 512 threads launches only if each needs at most 128 registers.
-    assert int(re.search(rb"Used (\d+) registers", log)[1]) <= 128
+from gpuprior.forest.moves import Link, Moves
+from gpuprior.forest.samples import random_forest, random_rows
+from gpuprior.runtime.device import cast, histogram, move, namespace
 
 
-@pytest.fixture(scope="module")
-def arguments():
-    forest = random_forest(0, trees=2, leaves=4)
-    with standin.install():
-        matrix = move(random_rows(0, forest, 3).T, "cuda")
-        leaves = walk.Leaves.of(forest, matrix)
-        leaves.gather(forest.leaf_values)
-        leaves.scatter(walk.sums(forest, matrix))
-        return dict(standin.launches)
+class Compiled(NamedTuple):
+    registers: int
+    spilt: int
+    instructions: int
+
+
+def instructions_in(cubin):
+    """An ELF file's executable sections hold 16 bytes for each."""
+    (start,), (size, count) = struct.unpack_from("<Q", cubin, 0x28), struct.unpack_from("<HH", cubin, 0x3A)
+    sections = [struct.unpack_from("<8xQ16xQ", cubin, start + size * at) for at in range(count)]
+    return sum(length for flags, length in sections if flags & 4) // 16
 
 
 @pytest.fixture
-def kernels():
-    return import_module("gpuprior.forest.cuda_kernels")
+def compiled(gpu, monkeypatch):
+    """Runs some work, and gives what NVRTC makes of the one kernel of that name which it needs."""
+    from cupy.cuda import compiler
+
+    from gpuprior.forest import cuda_kernels
+
+    def compile_for_sm_90(name, work):
+        asked, usual, cubins, log = [], compiler._compile_module_with_cache, [], io.StringIO()
+        nvrtc = compiler._compile_using_nvrtc_no_warning
+
+        def noting(source, options=(), **rest):
+            asked.append((source, options, rest))
+            return usual(source, options, **rest)
+
+        def keeping(source, options, *rest):
+            assert "-ftz=true" in options
+            cubins.append(nvrtc(source, (*options, "--ptxas-options=-v"), *rest))
+            raise StopIteration  # before CuPy loads it
+
+        for kind in ("respond", "label", "gather", "scatter"):
+            getattr(cuda_kernels, f"{kind}_kernel").cache_clear()
+        with monkeypatch.context() as patched:
+            patched.setattr(compiler, "_compile_module_with_cache", noting)
+            work()
+            ((source, options, rest),) = [own for own in asked if re.search(rf"void {name}\w*\(", own[0])]
+            patched.setattr(compiler, "_compile_using_nvrtc_no_warning", keeping)
+            with pytest.raises(StopIteration):
+                compiler._compile_with_cache_cuda(
+                    source, options, **rest | {"arch": "90", "cache_in_memory": True, "log_stream": log}
+                )
+        registers, spilt = (
+            int(re.search(rf"(\d+) {what}", log.getvalue())[1]) for what in ("registers", "bytes spill")
+        )
+        return Compiled(registers, spilt, instructions_in(cubins[0][0]))
+
+    return compile_for_sm_90
 
 
-SHAPES = {
-    "plain": (28, 5, 32, 6, False, 384, 1),
-    "wide, deep, with categories": (200, 8, 32, 9, True, 32, 16),
-    "long links": (9000, 14, 64, 9, True, 1, 512),
-}
+def responding(link=Link.LOGIT, variants=1, **options):
+    forest = random_forest(0, **{"features": 28, "leaves": 200, "depth": 6, "categories": ()} | options)
+    features = len(forest.categorical)
+    moves = Moves(np.zeros((variants, features), np.float32), *Moves.none(features)[1:])
+    matrix, prior = move(random_rows(0, forest, 3).T, "cuda"), move(np.zeros((forest.outputs, 1)), "cuda")
+    return lambda: walk.respond(forest, matrix, prior, link, moves)
 
 
-def with_links(args, shape):
-    return (*args[:6], args[6].astype(f"int{shape.link_bits}"), *args[7:])
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({}, 34),
+        ({"variants": 11}, 48),
+        ({"link": Link.IDENTITY, "features": 200, "depth": 12, "categories": (1,)}, 48),
+        ({"link": Link.SOFTMAX, "outputs": 3, "categories": (1, 7), "variants": 3}, 72),
+        ({"link": Link.LOG, "trees": 1, "leaves": 140_000, "depth": 30}, 48),
+    ],
+    ids=["plain", "variants", "wide and deep", "everything", "far"],
+)
+def test_respond_needs_few_registers(compiled, options, most):
+    found = compiled("respond", responding(**options))
+    assert (found.spilt, found.registers <= most) == (0, True), found
 
 
-@pytest.mark.parametrize(("kind", "link"), [*zip([*SHAPES, "plain"], Link, strict=True)])
-def test_respond_compiles(kernels, arguments, kind, link):
-    shape = kernels.Shape(*SHAPES[kind])
-    compile_for_sm_90(kernels.respond_kernel(shape, link), with_links(arguments["respond"], shape))
+def test_a_categorical_split_slows_only_its_own_trees_and_not_by_much(compiled):
+    def per_step(categories):
+        deep, shallow = (compiled("respond", responding(depth=own, categories=categories)) for own in (8, 4))
+        return (deep.instructions - shallow.instructions) / (4 * 4)
+
+    plain, both_loops = per_step(()), per_step((1,))
+    assert plain <= 14.5
+    assert plain < both_loops - plain <= 1.7 * plain
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [*zip(SHAPES, [np.uint8, np.int32, np.uint16], strict=True)])
-def test_label_compiles(kernels, arguments, kind, dtype):
-    shape = kernels.Shape(*SHAPES[kind])
-    *args, labels, out = with_links(arguments["label"], shape)
-    compile_for_sm_90(kernels.label_kernel(shape), (*args, labels.astype(dtype), out.astype(dtype)))
+@pytest.mark.parametrize("leaves", [20, 900])
+def test_the_leaf_kernels_need_few_registers(compiled, leaves):
+    forest = random_forest(0, trees=3, leaves=leaves)
+    matrix = move(random_rows(0, forest, 3).T, "cuda")
+    found, residuals = walk.Leaves.of(forest, matrix), walk.sums(forest, matrix)
+    assert compiled("label", lambda: walk.Leaves.of(forest, matrix)).registers <= 32
+    assert compiled("gather", lambda: found.gather(forest.leaf_values)).registers <= 32
+    assert compiled("scatter", lambda: found.scatter(residuals)).registers <= 32
 
 
-def test_the_gradient_kernels_compile(kernels, arguments):
-    compile_for_sm_90(kernels.gather_kernel, arguments["gather_kernel"])
-    for shared in (True, False):
-        compile_for_sm_90(kernels.scatter_kernel(shared), arguments["scatter"])
+@pytest.mark.parametrize("name", ["narrow", "widen", "add_in_fixed_point", "from_fixed_point"])
+def test_the_lines_of_c_compile(compiled, name):
+    values = move(np.ones((2, 3)), "cuda")
 
+    def work():
+        import cupy
 
-def test_the_stand_in_offers_nothing_that_cupy_lacks():
-    assert [name for name in standin.CUPY_FUNCTIONS if not hasattr(cupy, name)] == []
+        from gpuprior.runtime import gpu
+
+        cupy.clear_memo()
+        for own in (gpu.narrow, gpu.widen, gpu._add_in_fixed_point, gpu._from_fixed_point):
+            own._elementwise_kernel_memo.clear()
+        histogram(namespace(values).arange(3), cast(cast(values, np.float32), np.float64), 3)
+
+    assert compiled(name, work).spilt == 0

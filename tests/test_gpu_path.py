@@ -1,45 +1,26 @@
-"""The whole CUDA path: on the GPU where there is one, and otherwise on its stand-in."""
+"""The whole CUDA path: on the GPU where there is one, and otherwise on the emulator."""
 
+import os
+import subprocess
 import sys
-from importlib import import_module
-from importlib.machinery import ModuleSpec
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
-import scipy.sparse
-import standin
 import xgboost
-from loans import COSTS, loans, split, succeed
+from loans import COSTS, loans, run, split, succeed
 
 import gpuprior
 from gpuprior import Prior, PriorClassifier, PriorRegressor, Rule
-from gpuprior.forest import walk
-from gpuprior.runtime.device import device_of, move, to_host
+from gpuprior.forest import cuda_layout, walk
+from gpuprior.runtime.device import device_of, histogram, move, to_host
 
-X, y = split(loans(80))
-TINY = {"n_estimators": 3, "learning_rate": 0.3, "max_depth": 2, "folds": 2}
+pytestmark = pytest.mark.usefixtures("gpu")
+
+X, y = split(loans(800))
+TINY = {"n_estimators": 8, "learning_rate": 0.3, "max_depth": 3, "folds": 2}
 ARRAY, BAD = X.drop(columns="area").to_numpy(), (y == "bad").to_numpy(int)
-
-
-@pytest.fixture(autouse=True)
-def _small_blocks(gpu, monkeypatch):
-    """An emulated thread is slow, so a block gets few."""
-    if emulated():
-        for name, value in (("THREADS", 32), ("MOST_ROWS", 32)):
-            monkeypatch.setattr(import_module("gpuprior.forest.cuda"), name, value)
-
-
-def emulated():
-    return sys.modules["cupy"].ndarray is standin.DeviceArray
-
-
-@pytest.fixture
-def _stand_in_only(gpu):
-    if not emulated():
-        pytest.skip("the fakes of cuDF and cuML hold stand-in arrays")
 
 
 @pytest.mark.parametrize(
@@ -74,13 +55,13 @@ def test_a_model_trained_on_either_device_scores_the_same_on_both(model, target,
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-3)
 
 
-def test_cupy_in_gives_cupy_out_with_no_trip_through_the_host():
+def test_cupy_in_gives_cupy_out_with_no_trip_through_the_host(machine):
     costs = {"approve": {1: "3", 0: -20}, "reject": {}}
     model = PriorClassifier(prior=Prior(column=2), costs=costs, **TINY, variants=2, variant_scale=0.1).fit(
         move(ARRAY, "cuda"), move(BAD, "cuda")
     )
     rows = move(ARRAY, "cuda")
-    standin.downloads.clear()
+    machine.counts.clear()
     decided = model.decide(rows)
     results = [
         *decided.values(),
@@ -96,7 +77,7 @@ def test_cupy_in_gives_cupy_out_with_no_trip_through_the_host():
         ),
     ]
     assert {device_of(result) for result in results} == {"cuda"}
-    assert standin.downloads == []
+    assert machine.counts["bytes of downloads"] < 20  # whether the input is sound
     on_cpu = model.set_params(device="cpu").decide(ARRAY)
     np.testing.assert_allclose(to_host(decided["expected_cost"]), on_cpu["expected_cost"], atol=1e-3)
     assert np.array(list(costs))[to_host(decided["decision"])].tolist() == on_cpu["decision"].to_pylist()
@@ -144,117 +125,106 @@ def test_out_of_memory_scoring_takes_smaller_batches_and_training_says_what_to_c
         model.fit(X, y)
 
 
-class Series:
-    """The few calls that we make of a cuDF series, as cuDF 26.10's source defines them."""
-
-    __module__ = "cudf"
-    ndim = 1
-
-    def __init__(self, values):
-        self.host = pd.Series(standin.unwrap(values))
-
-    def __len__(self):
-        return len(self.host)
-
-    def __getitem__(self, rows):
-        return Series(self.host.iloc[rows])
-
-    @property
-    def iloc(self):
-        return self
-
-    def astype(self, dtype):
-        return Series(self.host.astype(dtype))
-
-    def to_cupy(self, na_value):
-        return move(self.host.to_numpy(na_value=na_value), "cuda")
-
-    def to_arrow(self):
-        standin.downloads.append(len(self))
-        return pa.Array.from_pandas(self.host.astype("string") if self.host.dtype == object else self.host)
-
-    def factorize(self):
-        places, values = self.host.factorize()
-        return move(places, "cuda"), Series(values)
-
-    def take(self, places):
-        return Series(self.host.take(standin.unwrap(places)))
-
-    def reset_index(self, drop):
-        return Series(self.host.reset_index(drop=drop))
+def test_small_integers_score_the_same_on_both_devices():
+    rng = np.random.default_rng(0)
+    rows = rng.integers(-2, 3, (3000, 5)).astype(float)
+    model = PriorClassifier(**TINY, device="cpu").fit(rows, rows[:, 0] * rows[:, 1] + rows[:, 2] > 0)
+    expected = model.predict_proba(rows)
+    np.testing.assert_allclose(model.set_params(device="cuda").predict_proba(rows), expected, atol=1e-6)
 
 
-class DataFrame:
-    __module__ = "cudf"
-    ndim = 2
-
-    def __init__(self, columns):
-        self.host = pd.DataFrame(
-            {
-                name: own.host if isinstance(own, Series) else standin.unwrap(own)
-                for name, own in columns.items()
-            }
-        )
-        self.columns, self.index = self.host.columns, self.host.index
-
-    def __len__(self):
-        return len(self.host)
-
-    def __getitem__(self, name):
-        return Series(self.host[name])
-
-    def items(self):
-        return ((name, self[name]) for name in self.columns)
-
-    def set_index(self, index):
-        return DataFrame(self.host.set_axis(index))
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "options", [{}, {"categorical": [1]}, {"variants": 2}, {"densities": {0: "lognormal"}}]
+)
+def test_subnormal_numbers_score_the_same_on_both_devices(kind, options):
+    rng = np.random.default_rng(0)
+    rows = np.column_stack([rng.integers(-5, 6, 2000) * 1e-41, rng.integers(3, size=2000)]).astype(kind)
+    model = PriorClassifier(**TINY, **options, device="cpu").fit(rows, rows[:, 0] > 1.5e-41)
+    expected = model.predict_proba(rows)
+    assert np.ptp(expected[:, 1]) > 0.5
+    found = model.set_params(device="cuda").predict_proba(move(rows, "cuda"))
+    np.testing.assert_allclose(to_host(found), expected, atol=1e-6)
 
 
-def install(monkeypatch, name, **members):
-    monkeypatch.setitem(sys.modules, name, SimpleNamespace(__spec__=ModuleSpec(name, None), **members))
+def test_weighted_sums_do_not_depend_on_the_order_of_threads():
+    rng = np.random.default_rng(0)
+    places, values = rng.integers(7, size=50_000), rng.lognormal(0, 3, (2, 50_000)) * [[1e-200], [-1e30]]
+    first, *again = (to_host(histogram(move(places, "cuda"), move(values, "cuda"), 8)) for _ in range(3))
+    np.testing.assert_array_equal(again, [first, first])
+    np.testing.assert_allclose(first, [np.bincount(places, own, 8) for own in values], rtol=1e-12)
 
 
-@pytest.mark.usefixtures("_stand_in_only")
-def test_the_lines_around_cudf_keep_rows_on_the_device(workspace, monkeypatch):
-    read = []
+def test_score_takes_cupy_arrays():
+    rows, labels, weights = (move(own, "cuda") for own in (ARRAY, BAD, X.age.to_numpy()))
+    for model in (PriorClassifier(**TINY), PriorRegressor(**TINY)):
+        found = model.fit(rows, labels).score(rows, labels, weights)
+        assert found == pytest.approx(model.set_params(device="cpu").score(ARRAY, BAD, X.age))
 
-    def read_parquet(path, columns, row_groups, use_pandas_metadata):
-        read.append(row_groups)
-        return DataFrame(pa.parquet.ParquetFile(path).read_row_groups(row_groups, columns).to_pandas())
 
-    install(monkeypatch, "cudf", Series=Series, DataFrame=DataFrame, read_parquet=read_parquet)
-    model, rows = gpuprior.load("loans.gpuprior"), loans(60)
-    standin.downloads.clear()
-    decided = model.decide(DataFrame(rows))
-    assert max(standin.downloads) == rows.area.nunique()
-    expected = model.set_params(device="cpu").decide(rows)
-    pd.testing.assert_frame_equal(decided.host, expected, atol=1e-3, check_dtype=False)
+def test_work_is_done_on_the_gpu_that_holds_the_rows_or_else_the_current_one(machine):
+    import cupy
 
-    rows.to_parquet("rows.parquet", row_group_size=40)
-    succeed(
-        "score", "loans.gpuprior", "rows.parquet", "--out", "out.parquet", "--keep", "id", "--device", "cuda"
+    many = np.tile(ARRAY, (30, 1))
+    with cupy.cuda.Device(1):
+        rows, labels = cupy.asarray(ARRAY), cupy.asarray(BAD)
+    machine.boosters.clear()
+    before = {address for address, (_, gpu) in machine.allocated.items() if gpu == 0}
+    model = PriorClassifier(prior=Prior(column=2), **TINY, variants=2, n_jobs=2).fit(rows, labels)
+    assert set(machine.boosters) == {"cuda:1"}
+    assert model.predict_proba(rows).device.id == model.predict(rows).device.id == 1
+    assert model.evaluate(rows, labels)["rows"] == len(ARRAY)
+    with cupy.cuda.Device(1):
+        model.predict_proba(many)
+    assert {address for address, (_, gpu) in machine.allocated.items() if gpu == 0} <= before
+    assert list(model.model_.forest.layouts) == [("cuda", 1)]
+
+
+def test_doctor_checks_every_kernel_and_fails_where_zeros_go_the_wrong_way(monkeypatch):
+    assert "GPU 0 gives the CPU's results in every kernel: respond, label" in succeed("doctor").out
+    keys_of = cuda_layout.keys_of
+    monkeypatch.setattr(cuda_layout, "keys_of", lambda cuts: keys_of(cuts) + (cuts == 0))
+    outcome = run("doctor")
+    assert (outcome.code, "GPU 0 differs from the CPU: respond in" in outcome.err) == (1, True)
+
+
+def in_a_process(*words):
+    """The command line as users run it, with the emulator under it and its workers if there is no GPU."""
+    import emulator
+
+    env = os.environ | {
+        "PYTHONPATH": str(Path(emulator.__file__).parents[1]),
+        "PYTHONWARNINGS": "error::FutureWarning",
+    }
+    under = [] if emulator.has_real_gpu() else ["-m", "emulator"]
+    env |= {"DASK_DISTRIBUTED__WORKER__PRELOAD": '["emulator.worker"]'} if under else {}
+    done = subprocess.run(
+        [sys.executable, *under, "-m", "gpuprior", *map(str, words)],
+        env=env,
+        capture_output=True,
+        text=True,
+        check=False,
     )
-    assert read == [[0], [1]]
-    pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), rows[["id"]].join(expected), atol=1e-3)
+    assert done.returncode == 0, done.stderr
+    assert "Warning" not in done.stderr
+    return done.stdout
 
 
-@pytest.mark.usefixtures("_stand_in_only")
-def test_the_lines_around_cuml_give_it_device_arrays_with_int32_indices(monkeypatch):
-    def csr_matrix(arrays, shape):
-        values, columns, starts = standin.unwrap(arrays)
-        assert columns.dtype == starts.dtype == np.int32
-        return scipy.sparse.csr_matrix((values, columns, starts), shape)
+def test_the_demo_runs_on_the_gpu_and_its_scores_are_the_cpus(tmp_path):
+    fewer_trees = ["--set", "model.folds=2", "--set", "model.learning_rate=0.3"]
+    assert "on cuda" in in_a_process("demo", tmp_path, "--device", "cuda", *fewer_trees)
+    (model,), (scores,) = tmp_path.rglob("*.gpuprior"), tmp_path.rglob("scores.*[tv]")
+    expected = gpuprior.load(model, device="cpu").decide(pd.read_csv(tmp_path / "test.csv"))
+    found = pd.read_csv(scores) if scores.suffix == ".csv" else pd.read_parquet(scores)
+    np.testing.assert_allclose(found.p_yes, expected.p_yes, atol=1e-5, rtol=0)
 
-    def regression(*, C, max_iter, tol, output_type):
-        twin = gpuprior.stages.solvers._regression("sklearn", 1 / C)
-        return SimpleNamespace(
-            fit=lambda X, y, sample_weight: twin.fit(X, *standin.unwrap((y, sample_weight)))
-        )
 
-    install(monkeypatch, "cupyx.scipy.sparse", csr_matrix=csr_matrix)
-    install(monkeypatch, "cuml", LogisticRegression=regression)
-    options = TINY | {"learning_rate": 0.01, "device": "cuda"}
-    cuml, twin = (
-        PriorClassifier(**options, solver=name).fit(X, y).predict_proba(X) for name in ("cuml", "sklearn")
+def test_dask_workers_train_and_score_on_their_gpus(workspace):
+    on_cluster = ["--device", "cuda", "--cluster", "local", "--workers", "2"]
+    in_a_process(
+        "run", "job.toml", "--set", "data.score=new.csv", "--set", "output.scores=scores", *on_cluster
     )
-    np.testing.assert_allclose(cuml, twin)
+    expected = gpuprior.load("loans.gpuprior", device="cpu").decide(
+        pd.read_csv("new.csv", keep_default_na=False)
+    )
+    np.testing.assert_allclose(pd.read_parquet("scores").p_bad, expected.p_bad, atol=1e-5)

@@ -10,17 +10,21 @@ import numpy as np
 import pytest
 import scipy.special
 import xgboost
-from random_forests import random_forest, random_rows
 
 from gpuprior.forest import walk
 from gpuprior.forest.moves import Link, Moves
+from gpuprior.forest.samples import random_forest, random_rows
 from gpuprior.forest.xgb import learner_of, read_forest, write_booster
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import move, to_host
 
 FINE = np.linspace(-3, 3, 2000, dtype=np.float32)
+ROWS = 1300  # they end in a ragged block
 FORESTS = {
     "small": {},
+    "numbers": {"categories": ()},
+    "few categorical trees": {"features": 30, "leaves": 3, "trees": 41},
+    "one row a block": {"features": 9000, "leaves": 4000, "trees": 7},
     "stumps": {"leaves": 2},
     "single leaves": {"leaves": 1},
     "classes": {"outputs": 3, "trees": 3},
@@ -30,13 +34,6 @@ FORESTS = {
 }
 
 
-@pytest.fixture
-def rows(device):
-    """Enough to end in a ragged block; few where the GPU is emulated."""
-    emulated = device == "cuda" and hasattr(sys.modules["cupyx"].jit, "one_at_a_time")
-    return 37 if emulated else 1300
-
-
 def booster_of(forest):
     objective = {"objective": "multi:softprob", "num_class": forest.outputs} if forest.outputs > 1 else {}
     return write_booster(forest, objective, [0.0] * forest.outputs)
@@ -44,28 +41,29 @@ def booster_of(forest):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", FORESTS)
-def test_leaves_and_margins_equal_xgboosts(device, rows, kind, seed):
+def test_leaves_and_margins_equal_xgboosts(device, kind, seed):
     forest = random_forest(seed, **FORESTS[kind])
     booster = booster_of(forest)
     forest = read_forest(learner_of(booster))
     cuts = {"cuts": FINE} if "cuts" in FORESTS[kind] else {}
 
-    finite = random_rows(seed, forest, rows, infinite=False, **cuts)  # a DMatrix refuses infinity
-    leaves = booster.predict(xgboost.DMatrix(finite), pred_leaf=True).reshape(rows, -1)
+    finite = random_rows(seed, forest, ROWS, infinite=False, **cuts)  # a DMatrix refuses infinity
+    leaves = booster.predict(xgboost.DMatrix(finite), pred_leaf=True).reshape(ROWS, -1)
     np.testing.assert_array_equal(to_host(walk.leaf_numbers(forest, move(finite, device).T)).T, leaves)
 
-    X = random_rows(seed, forest, rows, **cuts)
-    margins = booster.inplace_predict(X, predict_type="margin").reshape(rows, -1)
+    X = random_rows(seed, forest, ROWS, **cuts)
+    margins = booster.inplace_predict(X, predict_type="margin").reshape(ROWS, -1)
     np.testing.assert_allclose(to_host(walk.sums(forest, move(X, device).T)).T, margins, atol=2e-6)
 
 
-def test_a_tree_too_large_for_the_circuit_is_still_walked():
+def test_a_tree_too_large_for_the_circuit_is_still_walked(device):
     X = np.random.default_rng(0).random((100_000, 2), np.float32)
     params = {"max_depth": 30, "lambda": 0, "tree_method": "exact", "base_score": 0}
     booster = xgboost.train(params, xgboost.DMatrix(X, X.sum(axis=1) * 1000), 1)
     forest = read_forest(learner_of(booster))
     assert len(forest.order.leaves) > 1 << 16
-    np.testing.assert_array_equal(walk.sums(forest, X[:2000].T)[0], booster.inplace_predict(X[:2000]))
+    found = to_host(walk.sums(forest, move(X[:2000], device).T))
+    np.testing.assert_array_equal(found[0], booster.inplace_predict(X[:2000]))
 
 
 def test_pruned_trees_skip_their_dead_nodes(device):
@@ -89,9 +87,9 @@ def test_no_rows_give_empty_results(device):
 
 
 @pytest.mark.parametrize("kind", ["small", "classes", "wide"])
-def test_a_rows_result_is_the_same_to_the_bit_in_any_company(device, rows, kind):
+def test_a_rows_result_is_the_same_to_the_bit_in_any_company(device, kind):
     forest = random_forest(3, **FORESTS[kind])
-    X = random_rows(3, forest, rows * 5 if device == "cpu" else rows)
+    X = random_rows(3, forest, ROWS * 5)
     link = Link.SOFTMAX if forest.outputs > 1 else Link.LOGIT
 
     def score(rows):
@@ -118,9 +116,9 @@ def test_a_rows_result_is_the_same_to_the_bit_in_any_company(device, rows, kind)
         (Link.SOFTMAX, 3, lambda m: scipy.special.softmax(m, axis=0)),
     ],
 )
-def test_variants_average_the_responses_of_moved_rows(device, rows, link, outputs, inverse):
+def test_variants_average_the_responses_of_moved_rows(device, link, outputs, inverse):
     forest, rng = random_forest(4, outputs=outputs, trees=4), np.random.default_rng(4)
-    matrix, prior = random_rows(4, forest, rows).T, rng.normal(size=(outputs, rows))
+    matrix, prior = random_rows(4, forest, ROWS).T, rng.normal(size=(outputs, ROWS))
     steps = np.vstack([np.zeros(6), rng.normal(size=(3, 6)) * ~forest.categorical]).astype(np.float32)
     low, high = np.full(6, -1, np.float32), np.full(6, 1.2, np.float32)
     moved = [
@@ -132,16 +130,16 @@ def test_variants_average_the_responses_of_moved_rows(device, rows, link, output
 
 
 @pytest.mark.parametrize("kind", ["small", "classes", "over 256 leaves and cuts"])
-def test_gather_and_scatter_multiply_by_the_one_hot_matrix(device, rows, kind):
+def test_gather_and_scatter_multiply_by_the_one_hot_matrix(device, kind):
     forest, rng = random_forest(5, **FORESTS[kind]), np.random.default_rng(5)
-    leaves = walk.Leaves.of(forest, move(random_rows(5, forest, rows).T, device))
-    one_hot = np.zeros((forest.outputs, rows, leaves.starts[-1]))
+    leaves = walk.Leaves.of(forest, move(random_rows(5, forest, ROWS).T, device))
+    one_hot = np.zeros((forest.outputs, ROWS, leaves.starts[-1]))
     for tree, ranks in enumerate(to_host(leaves.ranks)):
-        one_hot[forest.output[tree], np.arange(rows), leaves.starts[tree] + ranks] = 1
-    weights, residuals = rng.normal(size=leaves.starts[-1]), rng.normal(size=(forest.outputs, rows))
+        one_hot[forest.output[tree], np.arange(ROWS), leaves.starts[tree] + ranks] = 1
+    weights, residuals = rng.normal(size=leaves.starts[-1]), rng.normal(size=(forest.outputs, ROWS))
     np.testing.assert_allclose(to_host(leaves.gather(weights)), one_hot @ weights, atol=1e-5)
     expected = np.einsum("krl,kr->l", one_hot, residuals)
-    np.testing.assert_allclose(leaves.scatter(move(residuals, device)), expected, atol=1e-4)
+    np.testing.assert_allclose(to_host(leaves.scatter(move(residuals, device))), expected, atol=1e-4)
 
 
 def test_the_cpu_kernels_also_hold_without_avx512(tmp_path):
@@ -167,8 +165,8 @@ def test_compiled_kernels_are_kept_when_the_package_cannot_be_written_to(tmp_pat
     )
     (package / "forest/__pycache__").touch()  # a file in the cache's place stops even root
     script = (
-        "import numpy as np; from gpuprior.forest import cpu;"
-        "cpu.gather(np.zeros((1, 1), 'u1'), np.arange(2), np.zeros(1, 'i4'), np.ones(1), 1);"
+        "import numpy as np; from gpuprior.forest import cpu, walk;"
+        "walk.Leaves(np.zeros((1, 1), 'u1'), np.arange(2), np.zeros(1, 'i4'), 1).gather(np.ones(1));"
         "print(sum(cpu._gather.stats.cache_hits.values()))"
     )
     env = {key: value for key, value in os.environ.items() if key != "NUMBA_CACHE_DIR"} | {

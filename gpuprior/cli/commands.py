@@ -180,10 +180,12 @@ def export(
 
 @app.command()
 def doctor() -> None:
-    """Show versions, GPUs, and which reader and kernels would run."""
-    from gpuprior.cli.doctor import findings
+    """Show versions and GPUs, and check each GPU's kernels against the CPU's."""
+    from gpuprior.cli.doctor import check_kernels, findings
 
     terminal.say(terminal.table(findings()))
+    for line in check_kernels():
+        terminal.say(line)
 
 
 def main() -> None:

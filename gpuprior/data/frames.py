@@ -74,7 +74,7 @@ def from_arrow(arrow: Any, positions: Any, source: str, **rest: Any) -> Table:
 
 def _array(values: Any, source: str) -> Array:
     if device_of(values) == "cuda":
-        return import_module("cupy").asarray(values)
+        return values if library_of(values) == "cupy" else import_module("cupy").asarray(values)
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(values):
         raise InputError(
             f"{source} is sparse, where an absent entry could be zero or missing. Pass a dense array."

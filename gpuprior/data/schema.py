@@ -13,7 +13,7 @@ from gpuprior.data import spelling
 from gpuprior.data.spelling import Text
 from gpuprior.data.table import Table, match_names, require, spread
 from gpuprior.errors import InputError
-from gpuprior.runtime.device import Array, Device, move, staging
+from gpuprior.runtime.device import Array, Device, cast, move, staging
 
 UNSEEN = -1
 HUGE = 1e38  # stands in for infinity, which XGBoost refuses to train on
@@ -132,11 +132,12 @@ class Schema:
         whole = not isinstance(table.columns, list) and table.columns.dtype.kind in "fiub"
         with np.errstate(over="ignore"):  # too large for float32 is infinite, as in XGBoost
             if whole and self._plain and table.names == self.names:
-                return move(table.columns.astype(np.float32, copy=False), device), unseen
+                return move(cast(table.columns, np.float32), device), unseen
             matrix = staging((len(self.features), len(table)), table.device, device)
             for at, feature in enumerate(self.features):
                 if feature.kind == "category":
                     matrix[at], unseen[at] = feature.vocabulary.encode(table, feature.name)
                 else:
-                    matrix[at] = feature.numbers(table)
+                    values = feature.numbers(table)
+                    matrix[at] = values if table.device == "cpu" else cast(values, np.float32)
         return move(matrix, device), unseen

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import unquote
@@ -20,7 +19,7 @@ from gpuprior.data.spelling import Dialect
 from gpuprior.data.table import Table, check_names
 from gpuprior.errors import InputError, quoted
 from gpuprior.runtime import threads
-from gpuprior.runtime.device import Device
+from gpuprior.runtime.device import Device, rapids
 
 log = logging.getLogger(__name__)
 
@@ -100,13 +99,21 @@ class Piece:
             # One row group at a time: given them all, PyArrow buffers ahead without bound.
             for group, size in self.groups:
                 if on_gpu and size:
-                    frame = import_module("cudf").read_parquet(
-                        handle, columns=names, row_groups=[group], use_pandas_metadata=False
-                    )
+                    frame = self._read_on_gpu(handle, names, group)
                     yield [frame[name] for name in names], range(start, start := start + size)
                     continue
                 for batch in parquet.iter_batches(rows, [group], names, use_threads=threads.count() > 1):
                     yield [batch.column(name) for name in names], range(start, start := start + len(batch))
+
+    def _read_on_gpu(self, handle: Any, names: list[str], group: int) -> Any:
+        cudf = rapids("cudf")
+        try:
+            return cudf.read_parquet(handle, columns=names, row_groups=[group], use_pandas_metadata=False)
+        except (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError) as error:  # libcudf's own
+            raise InputError(
+                f"cuDF cannot read row group {group} of {self.file}: {error}. "
+                "If the file is sound, --device cpu reads it with PyArrow."
+            ) from None
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NoReturn
@@ -12,7 +13,7 @@ import pyarrow as pa
 from gpuprior.data import spelling
 from gpuprior.data.spelling import Dialect, Text
 from gpuprior.errors import MOST_COLUMNS, InputError, nearest, quoted
-from gpuprior.runtime.device import Array, Device, arrays_on, device_of, move, namespace, to_host
+from gpuprior.runtime.device import Array, Device, arrays_on, device_of, move, namespace, to_host, using
 
 Storage = Literal["number", "text", "label", "time", "empty"]
 
@@ -96,6 +97,11 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    def using(self, device: Device) -> AbstractContextManager[None]:
+        """Work on the GPU that holds these rows, if one does."""
+        first = self.columns[0] if self.device == "cuda" and len(self.columns) else None
+        return using(self.device if self.device == "cuda" else device, first)
 
     @cached_property
     def _places(self) -> dict[str, int]:

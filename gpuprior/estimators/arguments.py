@@ -2,18 +2,21 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_classifier
 from sklearn.exceptions import DataConversionWarning
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_random_state
 
 from gpuprior.data.frames import as_column, as_table, library_of, positional_names
 from gpuprior.data.table import Table
 from gpuprior.errors import InputError
 from gpuprior.preparation import GROUP, TARGET, WEIGHT, Roles, Tables
-from gpuprior.runtime.device import device_of
+from gpuprior.runtime.device import Device, device_of, to_host
 from gpuprior.runtime.partitions import Partitions, Runner
 
 
@@ -55,6 +58,10 @@ class Labelled:
         for name, column in extras.items():
             table = table.with_column(name, as_column(column, name))
         return cls(header, roles, Runner(), [[table]], False)
+
+    def using(self, device: Device) -> AbstractContextManager[None]:
+        """Work on the GPU that holds X. A cluster's workers have their own."""
+        return nullcontext() if self.runner.remote else self.header.using(device)
 
     def tables(self, names: tuple[str, ...], *, resident: bool = True) -> Tables:
         """The partitions, with X's columns under the `names` by which the model or the roles know them."""
@@ -109,3 +116,23 @@ def lazy_or_now(X: Any, work: Callable[[Any], Any]) -> Any:
     from gpuprior.data import collections
 
     return collections.lazily(X, work)
+
+
+def on_host(values: Any) -> Any:
+    """A column as scikit-learn's metrics take it."""
+    if library_of(values) == "dask":
+        values = values.compute()
+    if library_of(values) == "cudf":
+        return values.to_pandas()
+    return to_host(values) if device_of(values) == "cuda" else values
+
+
+class ScoredOnHost:
+    """scikit-learn's `score`, which cannot read a GPU's arrays itself."""
+
+    predict: Callable[[Any], Any]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy of a classifier, or the R² of a regressor."""
+        metric = accuracy_score if is_classifier(self) else r2_score
+        return float(metric(on_host(y), on_host(self.predict(X)), sample_weight=on_host(sample_weight)))

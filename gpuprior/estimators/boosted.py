@@ -16,7 +16,7 @@ from gpuprior.data.frames import as_table, frame_like, labels_like
 from gpuprior.data.table import match_names
 from gpuprior.description import describe
 from gpuprior.errors import InputError
-from gpuprior.estimators.arguments import Labelled, column_names, lazy_or_now, seed_of
+from gpuprior.estimators.arguments import Labelled, ScoredOnHost, column_names, lazy_or_now, seed_of
 from gpuprior.forest import walk
 from gpuprior.model import Model
 from gpuprior.preparation import Tables
@@ -116,7 +116,7 @@ class _Boosted(BaseEstimator):
                 prepared = training.with_validation(prepared, _aligned(model, held_out), held_out.roles)
             return learn(prepared, settings).model
 
-        with threads.limit(self.n_jobs), training.explaining_memory():
+        with threads.limit(self.n_jobs), data.using(device), training.explaining_memory():
             model = data.runner.retrying(attempt)
         # What `gpuprior evaluate` should look for in a file. Weights passed apart have no name.
         name = getattr(y, "name", None)
@@ -188,10 +188,9 @@ class _Boosted(BaseEstimator):
         own, device, n_jobs = model or self._model, self.device, self.n_jobs
 
         def score(block: Any) -> Any:
-            with threads.limit(n_jobs):
-                return finish(
-                    block, scoring.in_memory(own, as_table(block), devices.choose(device), work, **options)
-                )
+            table, chosen = as_table(block), devices.choose(device)
+            with threads.limit(n_jobs), table.using(chosen):
+                return finish(block, scoring.in_memory(own, table, chosen, work, **options))
 
         return lazy_or_now(X, score)
 
@@ -242,14 +241,10 @@ class _Boosted(BaseEstimator):
     def evaluate(self, X: Any, y: Any, sample_weight: Any = None, costs: Costs | None = None) -> Evaluation:
         """The metrics as a dict, which also has `figures()` and `report(path)`."""
         model, data = self._model.with_costs(as_costs(costs)), Labelled.of(X, y, sample_weight)
-        with threads.limit(self.n_jobs):
+        device = data.runner.device(self.device)
+        with threads.limit(self.n_jobs), data.using(device):
             return evaluating.evaluate(
-                model,
-                _aligned(model, data, resident=False),
-                iter,
-                data.roles,
-                data.runner.device(self.device),
-                "X",
+                model, _aligned(model, data, resident=False), iter, data.roles, device, "X"
             )
 
     def inspect(self) -> dict[str, Any]:
@@ -271,7 +266,7 @@ def _aligned(model: Model, data: Labelled, *, resident: bool = True) -> Tables:
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class PriorClassifier(ClassifierMixin, _Boosted):
+class PriorClassifier(ScoredOnHost, ClassifierMixin, _Boosted):
     """XGBoost on top of a prior, calibrated on its leaves, with least-cost decisions.
 
     The parameters are the keys of a job file, and `docs/python.md` lists them.
@@ -301,7 +296,7 @@ class PriorClassifier(ClassifierMixin, _Boosted):
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class PriorRegressor(RegressorMixin, _Boosted):
+class PriorRegressor(ScoredOnHost, RegressorMixin, _Boosted):
     """The same for an expected value. `task` is "regression", "count", "gamma" or "tweedie"."""
 
     task: str = "regression"

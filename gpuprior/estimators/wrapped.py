@@ -10,7 +10,7 @@ from gpuprior.data.frames import as_table, library_of
 from gpuprior.data.table import Table
 from gpuprior.data.target import learn_classes
 from gpuprior.errors import InputError
-from gpuprior.estimators.arguments import Labelled, seed_of
+from gpuprior.estimators.arguments import Labelled, ScoredOnHost, seed_of
 from gpuprior.preparation import GROUP, TARGET, WEIGHT, group_keys
 from gpuprior.runtime.device import move, to_host
 from gpuprior.runtime.partitions import Partitions
@@ -34,7 +34,7 @@ def rows_of(X: Any, mask: np.ndarray) -> Any:
     )
 
 
-class Wrapper(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
+class Wrapper(ScoredOnHost, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
     estimator: Any
     random_state: Any
 

@@ -6,7 +6,7 @@ row's result does not depend on which of them it met.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.nodes import Forest, starts_of
 from gpuprior.forest.simd import LANES, PERMUTED, inline, kernel, load, load_widened, lookup, store, transpose
 from gpuprior.runtime import threads
+
+if TYPE_CHECKING:
+    from gpuprior.forest.walk import Leaves
 
 _GATES_PER_STEP = 2.5  # the circuit does about this many splits in the time of one row's step
 _LEAST_ROWS = 4 * BLOCK  # fewer do not repay waking a thread
@@ -283,15 +286,14 @@ def _gather(
                 total[r] += weights[first + rank[r]]
 
 
-def gather(
-    ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, weights: np.ndarray, outputs: int
-) -> np.ndarray:
-    out, table = np.zeros((outputs, ranks.shape[1]), np.float32), _padded(weights)
+def gather(leaves: "Leaves", weights: np.ndarray, onto: np.ndarray | None) -> np.ndarray:
+    ranks, starts, output = leaves.ranks, leaves.starts, leaves.output
+    out, table = np.zeros((leaves.outputs, ranks.shape[1]), np.float32), _padded(weights)
     threads.each(
         lambda span: _gather(ranks, starts, output, table, span.start, span.stop, out),
         threads.spans(ranks.shape[1], least=_LEAST_ROWS, step=BLOCK),
     )
-    return out
+    return out.astype(np.float64) if onto is None else onto + out
 
 
 @kernel
@@ -339,7 +341,8 @@ def _histogram(cells: np.ndarray, residual: np.ndarray, sums: np.ndarray) -> Non
         sums[cells[r]] += residual[r]
 
 
-def scatter(ranks: np.ndarray, starts: np.ndarray, output: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+def scatter(leaves: "Leaves", residuals: np.ndarray) -> np.ndarray:
+    ranks, starts, output = leaves.ranks, leaves.starts, leaves.output
     out, rows = np.zeros(starts[-1], np.int64), ranks.shape[1]
 
     def run(span: slice) -> None:

@@ -1,170 +1,215 @@
 """The GPU kernels, in `cupyx.jit`. Capitals are compile-time constants. `cuda.py` launches them.
 
-A block of threads holds ROWS rows in shared memory, and GROUPS threads share each row's trees.
-A node is a float32 `value` and an integer `link`, from its top bit down:
+A block of threads holds the keys of its rows in a *tile* of shared memory, column by column. Its
+threads are rows by groups, and the groups share each row's trees. `cuda_layout.py` gives the nodes.
 
-    flip | one category | several categories | first child, within the tree | column
-
-NaN fails every test, so the child that takes missing values is stored first. Where that is the
-right child the test is flipped. A leaf is its own first child and tests an extra column of NaN,
-so walks of different lengths can run in step.
+`cupyx.jit` drops a branch on a constant only where it is an `if` statement, and tests nothing else.
 """
 
+# ruff: noqa: SIM102
+
+import warnings
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy as cp
 import numpy as np
 from cupyx import jit
 
+from gpuprior.forest.cuda_layout import COLUMN_BITS, JUMP_BITS, UNROLLED, WARP, Shape, Test
 from gpuprior.forest.moves import Link
+from gpuprior.forest.nodes import CODE_LIMIT
+from gpuprior.runtime.gpu import bits_of, float_of, high_half, low_half
 
-NAN = np.float32("nan")
-WARP = 32
-UNROLLED = 8  # levels; deeper trees go on until all four walks have reached a leaf
+with warnings.catch_warnings(action="ignore", category=FutureWarning):  # "experimental", hence the bound
+    rawkernel, device_rawkernel = jit.rawkernel(), jit.rawkernel(device=True)
+
+MISSING = np.int32(np.iinfo(np.int32).min)
+INFINITY = 0x7F800000  # its key
+COLUMN, JUMP = (1 << COLUMN_BITS) - 1, (1 << JUMP_BITS) - 1
+CATEGORY, CATEGORIES = (test << (JUMP_BITS + COLUMN_BITS) for test in (Test.CATEGORY, Test.CATEGORIES))
+TESTS = len(Test)
+SECTOR = 8  # floats: the least that a GPU fetches from its memory
 SCATTER_ROWS = 8192  # a block's share of one tree; a lane's 256 of them sum within int32
 
 
-class Shape(NamedTuple):
-    """All that a forest's kernels are specialised on."""
+@device_rawkernel
+def key_of(x: Any) -> Any:
+    bits = bits_of(x)
+    magnitude = bits & 0x7FFFFFFF
+    return MISSING if magnitude > INFINITY else -magnitude if bits < 0 else magnitude
 
-    columns: int
-    column_bits: int
-    link_bits: int
-    depth: int
-    categories: bool
-    rows: int
-    groups: int
 
-    @property
-    def threads(self) -> int:
-        return self.rows * self.groups
-
-    @property
-    def shared_bytes(self) -> int:
-        return 4 * ((self.columns + 1) * self.rows + (self.threads if self.groups > 1 else 0))
+@device_rawkernel
+def splits(nodes: Any, at: Any) -> Any:
+    return (high_half(nodes[at]) & COLUMN) != 0
 
 
 @cache
-def _step(shape: Shape) -> Any:
-    word_type = np.int32 if shape.link_bits == 32 else np.int64
-    ROWS, CATEGORIES, COLUMN_BITS = shape.rows, shape.categories, shape.column_bits
-    COLUMN = (1 << COLUMN_BITS) - 1
-    CHILD = word_type((1 << (shape.link_bits - 3 - COLUMN_BITS)) - 1)
-    ONE, SEVERAL = word_type(1 << (shape.link_bits - 2)), word_type(1 << (shape.link_bits - 3))
+def loader(VARIED: bool) -> Any:
+    """Fill the tile with one variant of the block's rows.
 
-    @jit.rawkernel(device=True)
-    def step(
-        value: Any, link: Any, code_starts: Any, codes: Any, tile: Any, lane: Any, root: Any, at: Any
-    ) -> Any:
-        word = link[at]
-        x = tile[np.int32(word & COLUMN) * ROWS + lane]
-        second = (-x if word < 0 else x) >= value[at]
-        if CATEGORIES:  # noqa: SIM102  (a constant branch is dropped only when it stands alone)
-            if (word & (ONE | SEVERAL)) != 0:
-                code = cp.floor(x)
-                listed = code == value[at]
-                if (word & SEVERAL) != 0:
-                    low = code_starts[at]
-                    high = code_starts[at + 1]
-                    while high - low > 1:
-                        middle = (low + high) >> 1
-                        if codes[middle] <= code:
-                            low = middle
-                        else:
-                            high = middle
-                    listed = codes[low] == code
-                second = x == x and listed != (word < 0)
-        return root + np.int32((word >> COLUMN_BITS) & CHILD) + np.int32(second)
+    Neighbouring threads read neighbouring floats. In row-major input a warp takes one SECTOR from
+    each of four rows: wider patches would collide in the tile's banks, where a row is one bank.
+    """
+
+    @device_rawkernel
+    def load(
+        X: Any, n: Any, by_rows: Any, columns: Any, categorical: Any, moves: Any, variant: Any, tile: Any
+    ) -> None:
+        rows = np.int32(jit.blockDim.x)
+        lane = np.int32(jit.threadIdx.x)
+        count = np.int32(len(columns))
+        width = 1 if by_rows == 0 else rows if rows < SECTOR else SECTOR
+        tile[lane] = MISSING
+        first = np.int32(jit.threadIdx.y) * width + (lane & (width - 1))
+        for column in range(first, count, np.int32(jit.blockDim.y) * width):
+            for r in range(lane // width, rows, rows // width):
+                row = min(np.int64(jit.blockIdx.x) * np.int64(rows) + np.int64(r), n - 1)
+                x = X[row * by_rows + columns[column] if by_rows > 0 else columns[column] * n + row]
+                key = key_of(x)
+                if VARIED:
+                    step = moves[(2 + variant) * count + column]
+                    if step != 0 and key != MISSING:
+                        low = min(key, key_of(moves[column]))
+                        high = max(key, key_of(moves[count + column]))
+                        key = min(max(key_of(x + step), low), high)
+                if categorical[column] and key != MISSING:
+                    key = -1 if key < 0 else np.int32(min(float_of(key), np.float32(CODE_LIMIT)))
+                tile[(1 + column) * rows + r] = key
+        jit.syncthreads()
+
+    return load
+
+
+@cache
+def _stepper(FAR: bool, dearest: Test) -> Any:
+    """From a node to its child, in trees that have no dearer test."""
+    ONE, SEVERAL = dearest >= Test.CATEGORY, dearest >= Test.CATEGORIES
+
+    @device_rawkernel
+    def step(nodes: Any, jumps: Any, codes: Any, tile: Any, at: Any) -> Any:
+        node = nodes[at]
+        link = high_half(node)
+        value = low_half(node)
+        key = tile[(link & COLUMN) + np.int32(jit.threadIdx.x)]
+        if SEVERAL:
+            if (link & CATEGORIES) != 0:
+                low = value + 1
+                high = codes[value]
+                while high - low > 1:
+                    middle = (low + high) >> 1
+                    if codes[middle] <= key:
+                        low = middle
+                    else:
+                        high = middle
+                value = codes[low]
+        if ONE:
+            # With no branch: a row for the first child turns missing, and any other passes.
+            category = (link & (CATEGORY | CATEGORIES)) != 0
+            key = MISSING if category & ((key == value) == (link < 0)) else key
+            value = MISSING + 1 if category else value
+        second = (np.int32(np.uint32(0) - np.uint32(key)) if link < 0 else key) >= value
+        jump = (link >> COLUMN_BITS) & JUMP
+        if FAR:
+            jump = jumps[at]
+        return at + jump + np.int32(second)
 
     return step
 
 
 @cache
-def respond_kernel(shape: Shape, LINK: Link) -> Any:
-    """Each row's responses, summed over its variants. Each output's trees come in fours."""
-    COLUMNS, ROWS, GROUPS = shape.columns, shape.rows, shape.groups
+def _summer(shape: Shape, test: Test) -> Any:
+    """This thread's share of the sum over a stretch of trees. Four walks hide each other's latency."""
     LEVELS, DEEP = min(shape.depth, UNROLLED), shape.depth > UNROLLED
-    COLUMN, PARTIALS = (1 << shape.column_bits) - 1, (COLUMNS + 1) * ROWS
-    LOG, LOGIT, SOFTMAX = (LINK is link for link in (Link.LOG, Link.LOGIT, Link.SOFTMAX))
-    step = _step(shape)
+    step = _stepper(shape.far, test)
 
-    @jit.rawkernel()
+    @device_rawkernel
+    def sum_trees(nodes: Any, jumps: Any, codes: Any, tile: Any, fours: Any, start: Any, stop: Any) -> Any:
+        total = np.float32(0)
+        t = start + 4 * np.int32(jit.threadIdx.y)
+        while t < stop:
+            a = fours[t]
+            b = fours[t + 1]
+            c = fours[t + 2]
+            d = fours[t + 3]
+            for _ in jit.range(LEVELS, unroll=True):
+                a = step(nodes, jumps, codes, tile, a)
+                b = step(nodes, jumps, codes, tile, b)
+                c = step(nodes, jumps, codes, tile, c)
+                d = step(nodes, jumps, codes, tile, d)
+            if DEEP:
+                while splits(nodes, a) | splits(nodes, b) | splits(nodes, c) | splits(nodes, d):
+                    a = step(nodes, jumps, codes, tile, a)
+                    b = step(nodes, jumps, codes, tile, b)
+                    c = step(nodes, jumps, codes, tile, c)
+                    d = step(nodes, jumps, codes, tile, d)
+            total += float_of(low_half(nodes[a])) + float_of(low_half(nodes[b]))
+            total += float_of(low_half(nodes[c])) + float_of(low_half(nodes[d]))
+            if jit.blockDim.y == 1:
+                jit.syncthreads()  # keeps the block on the same trees, which stay in L1
+            t += 4 * np.int32(jit.blockDim.y)
+        return total
+
+    return sum_trees
+
+
+@cache
+def respond_kernel(shape: Shape, link: Link, VARIED: bool) -> Any:
+    """Each row's responses, summed over its variants. `moves` is the low and high bounds, then the steps."""
+    ONE, SEVERAL = shape.dearest >= Test.CATEGORY, shape.dearest >= Test.CATEGORIES
+    LOG, LOGIT, SOFTMAX = (link is each for each in (Link.LOG, Link.LOGIT, Link.SOFTMAX))
+    load = loader(VARIED)
+    plain, with_one, with_several = (_summer(shape, test) for test in Test)
+
+    @rawkernel
     def respond(
         X: Any,
-        feature_stride: Any,
-        row_stride: Any,
         n: Any,
+        by_rows: Any,
         columns: Any,
-        value: Any,
-        link: Any,
-        code_starts: Any,
+        categorical: Any,
+        nodes: Any,
+        jumps: Any,
         codes: Any,
-        roots: Any,
-        root_starts: Any,
+        fours: Any,
+        stretches: Any,
         prior: Any,
         prior_rows: Any,
         outputs: Any,
-        steps: Any,
-        low: Any,
-        high: Any,
+        moves: Any,
         variants: Any,
         margins: Any,
         out: Any,
     ) -> None:
-        tile = jit.shared_memory(np.float32, None)
-        thread = np.int32(jit.threadIdx.x)
-        lane = thread % ROWS
-        group = thread // ROWS
-        row = np.int64(jit.blockIdx.x) * ROWS + lane
-        writes = group == 0 and row < n
-        tile[COLUMNS * ROWS + lane] = NAN
+        tile = jit.shared_memory(np.int32, None)
+        rows = np.int32(jit.blockDim.x)
+        if not VARIED:
+            variants = np.int32(1)  # a loop that is known to run once holds no registers
+        if LOGIT:
+            outputs = np.int32(1)
         for variant in range(variants):
-            for column in range(group, COLUMNS, GROUPS):
-                x = X[columns[column] * feature_stride + min(row, n - 1) * row_stride]
-                if variant > 0:
-                    moved = x + steps[variant * COLUMNS + column]
-                    if moved > x and moved > high[column]:
-                        moved = max(x, high[column])
-                    if moved < x and moved < low[column]:
-                        moved = min(x, low[column])
-                    x = moved
-                tile[column * ROWS + lane] = x
-            jit.syncthreads()
-
+            if VARIED:
+                jit.syncthreads()  # the last variant's tile is no longer read
+            load(X, n, by_rows, columns, categorical, moves, variant, tile)
+            row = np.int64(jit.blockIdx.x) * np.int64(rows) + np.int64(jit.threadIdx.x)
+            writes = np.int32(jit.threadIdx.y) == 0 and row < n
             for k in range(outputs):
-                total = np.float32(0)
-                for t in range(root_starts[k] + 4 * group, root_starts[k + 1], 4 * GROUPS):
-                    ra = roots[t]  # four walks at once hide the latency of their loads
-                    rb = roots[t + 1]
-                    rc = roots[t + 2]
-                    rd = roots[t + 3]
-                    a = ra
-                    b = rb
-                    c = rc
-                    d = rd
-                    for _ in jit.range(LEVELS, unroll=True):
-                        a = step(value, link, code_starts, codes, tile, lane, ra, a)
-                        b = step(value, link, code_starts, codes, tile, lane, rb, b)
-                        c = step(value, link, code_starts, codes, tile, lane, rc, c)
-                        d = step(value, link, code_starts, codes, tile, lane, rd, d)
-                    if DEEP:
-                        while (link[a] & COLUMN) + (link[b] & COLUMN) + (link[c] & COLUMN) + (
-                            link[d] & COLUMN
-                        ) < 4 * COLUMNS:
-                            a = step(value, link, code_starts, codes, tile, lane, ra, a)
-                            b = step(value, link, code_starts, codes, tile, lane, rb, b)
-                            c = step(value, link, code_starts, codes, tile, lane, rc, c)
-                            d = step(value, link, code_starts, codes, tile, lane, rd, d)
-                    total += value[a] + value[b] + value[c] + value[d]
-                    if GROUPS == 1:
-                        jit.syncthreads()  # keeps the block on the same trees, which stay in L1
-                if GROUPS > 1:
-                    tile[PARTIALS + thread] = total
+                at = TESTS * k
+                total = plain(nodes, jumps, codes, tile, fours, stretches[at], stretches[at + 1])
+                if ONE:
+                    total += with_one(nodes, jumps, codes, tile, fours, stretches[at + 1], stretches[at + 2])
+                if SEVERAL:
+                    total += with_several(
+                        nodes, jumps, codes, tile, fours, stretches[at + 2], stretches[at + 3]
+                    )
+                if jit.blockDim.y > 1:
+                    sums = (1 + np.int32(len(columns))) * rows + np.int32(jit.threadIdx.x)
+                    tile[sums + np.int32(jit.threadIdx.y) * rows] = bits_of(total)
                     jit.syncthreads()
-                    if group == 0:
-                        for g in range(1, GROUPS):
-                            total += tile[PARTIALS + g * ROWS + lane]
+                    if writes:
+                        for group in range(1, np.int32(jit.blockDim.y)):
+                            total += float_of(tile[sums + group * rows])
                     jit.syncthreads()
                 if writes:
                     margin = prior[k * prior_rows + min(row, prior_rows - 1)] + np.float64(total)
@@ -179,73 +224,80 @@ def respond_kernel(shape: Shape, LINK: Link) -> Any:
                         out[k * n + row] += cp.exp(margin)
                     else:
                         out[k * n + row] += margin
-
-            if SOFTMAX:  # noqa: SIM102
+            if SOFTMAX:
                 if writes:
-                    top = margins[row]
-                    for k in range(outputs):
-                        top = max(top, margins[k * n + row])
-                    mass = np.float64(0)
-                    for k in range(outputs):
-                        margins[k * n + row] = cp.exp(margins[k * n + row] - top)
-                        mass += margins[k * n + row]
-                    for k in range(outputs):
-                        out[k * n + row] += margins[k * n + row] / mass
+                    add_softmax(margins, outputs, n, row, out)
 
     return respond
 
 
-@cache
-def label_kernel(shape: Shape) -> Any:
-    """The label of the node at which each row ends, trees by rows."""
-    COLUMNS, ROWS, GROUPS, COLUMN = shape.columns, shape.rows, shape.groups, (1 << shape.column_bits) - 1
-    step = _step(shape)
+@device_rawkernel
+def add_softmax(margins: Any, outputs: Any, n: Any, row: Any, out: Any) -> None:
+    top = margins[row]
+    for k in range(outputs):
+        top = max(top, margins[k * n + row])
+    mass = np.float64(0)
+    for k in range(outputs):
+        margins[k * n + row] = cp.exp(margins[k * n + row] - top)
+        mass += margins[k * n + row]
+    for k in range(outputs):
+        out[k * n + row] += margins[k * n + row] / mass
 
-    @jit.rawkernel()
+
+@cache
+def label_kernel(far: bool, dearest: Test) -> Any:
+    """The label of the node at which each row ends, trees by rows."""
+    load, step = loader(False), _stepper(far, dearest)
+
+    @rawkernel
     def label(
         X: Any,
-        feature_stride: Any,
-        row_stride: Any,
         n: Any,
+        by_rows: Any,
         columns: Any,
-        value: Any,
-        link: Any,
-        code_starts: Any,
+        categorical: Any,
+        nodes: Any,
+        jumps: Any,
         codes: Any,
         roots: Any,
-        trees: Any,
         labels: Any,
         out: Any,
     ) -> None:
-        tile = jit.shared_memory(np.float32, None)
-        lane = np.int32(jit.threadIdx.x) % ROWS
-        group = np.int32(jit.threadIdx.x) // ROWS
-        row = np.int64(jit.blockIdx.x) * ROWS + lane
-        for column in range(group, COLUMNS, GROUPS):
-            tile[column * ROWS + lane] = X[columns[column] * feature_stride + min(row, n - 1) * row_stride]
-        jit.syncthreads()
+        tile = jit.shared_memory(np.int32, None)
+        load(X, n, by_rows, columns, categorical, X, 0, tile)
+        row = np.int64(jit.blockIdx.x) * np.int64(jit.blockDim.x) + np.int64(jit.threadIdx.x)
         if row < n:
-            for t in range(group, trees, GROUPS):
-                root = roots[t]
-                at = root
-                while (link[at] & COLUMN) != COLUMNS:
-                    at = step(value, link, code_starts, codes, tile, lane, root, at)
+            for t in range(np.int32(jit.threadIdx.y), np.int32(len(roots)) - 1, np.int32(jit.blockDim.y)):
+                at = roots[t]
+                while splits(nodes, at):
+                    at = step(nodes, jumps, codes, tile, at)
                 out[t * n + row] = labels[at]
 
     return label
 
 
-@jit.rawkernel()
-def gather_kernel(ranks: Any, n: Any, trees: Any, starts: Any, output: Any, weights: Any, out: Any) -> None:
-    """Each row's sum of leaf weights, a thread to a row."""
-    row = np.int64(jit.blockIdx.x) * np.int64(jit.blockDim.x) + np.int64(jit.threadIdx.x)
-    if row < n:
-        total = np.float32(0)
-        for t in range(trees):
-            total += weights[starts[t] + np.int32(ranks[t * n + row])]
-            if output[t + 1] != output[t]:
-                out[output[t] * n + row] += total
-                total = np.float32(0)
+@cache
+def gather_kernel() -> Any:
+    """Each row's sum of leaf weights, on top of `onto`. A thread takes a row."""
+
+    @rawkernel
+    def gather(
+        ranks: Any, n: Any, trees: Any, starts: Any, output: Any, weights: Any, onto: Any, out: Any
+    ) -> None:
+        row = np.int64(jit.blockIdx.x) * np.int64(jit.blockDim.x) + np.int64(jit.threadIdx.x)
+        if row < n:
+            at = row
+            while at < len(out):
+                out[at] = onto[at]
+                at += n
+            total = np.float32(0)
+            for t in range(trees):
+                total += weights[starts[t] + np.int32(ranks[t * n + row])]
+                if output[t + 1] != output[t]:
+                    out[output[t] * n + row] += np.float64(total)
+                    total = np.float32(0)
+
+    return gather
 
 
 @cache
@@ -256,7 +308,7 @@ def scatter_kernel(SHARED: bool) -> Any:
     histogram in shared memory, and so its own bank: no two lanes ever collide.
     """
 
-    @jit.rawkernel()
+    @rawkernel
     def scatter(ranks: Any, n: Any, trees: Any, starts: Any, output: Any, residuals: Any, out: Any) -> None:
         sums = jit.shared_memory(np.int32, None)
         thread = np.int32(jit.threadIdx.x)
@@ -279,7 +331,7 @@ def scatter_kernel(SHARED: bool) -> Any:
             jit.syncthreads()
             for leaf in range(thread, leaves, threads):
                 total = np.int64(0)
-                for lane in range(WARP):
+                for lane in jit.range(WARP, unroll=False):  # unrolled, it takes three times the registers
                     total += np.int64(sums[leaf * WARP + (lane + thread) % WARP])
                 jit.atomic_add(out, starts[t] + leaf, np.uint64(total))
 

@@ -5,6 +5,7 @@ outputs by rows.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import Any
 
@@ -12,9 +13,9 @@ import numpy as np
 
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.nodes import Forest
-from gpuprior.runtime.device import Array, device_of, namespace
+from gpuprior.runtime.device import Array, device_of, fused, namespace, using
 
-FIXED_POINT = 1 << 22
+FIXED_POINT = 1 << 22  # the largest residual, in the units in which they are summed
 
 
 def _kernels(array: Array) -> Any:
@@ -34,10 +35,16 @@ def respond(forest: Forest, matrix: Array, prior: Array, link: Link, moves: Move
 
     `prior` is outputs by rows, or outputs by 1 where all rows share it.
     """
-    prior = namespace(matrix).ascontiguousarray(prior, np.float64)
     if prior.shape not in ((forest.outputs, 1), (forest.outputs, matrix.shape[1])):
         raise ValueError(f"The prior's shape {prior.shape} does not fit the forest and the rows.")
-    return _checked(forest, matrix).respond(forest, matrix, prior, link, moves or Moves.none(len(matrix)))
+    with using("cpu", matrix):
+        prior = namespace(matrix).ascontiguousarray(prior, np.float64)
+        return _checked(forest, matrix).respond(forest, matrix, prior, link, moves or Moves.none(len(matrix)))
+
+
+def _label(forest: Forest, matrix: Array, labels: np.ndarray) -> Array:
+    with using("cpu", matrix):
+        return _checked(forest, matrix).label(forest, matrix, labels)
 
 
 def sums(forest: Forest, matrix: Array) -> Array:
@@ -48,7 +55,7 @@ def sums(forest: Forest, matrix: Array) -> Array:
 def leaf_numbers(forest: Forest, matrix: Array) -> Array:
     """XGBoost's node number of each row's leaf, trees by rows."""
     leaves = forest.order.leaves
-    return _checked(forest, matrix).label(forest, matrix, (leaves - forest.root[leaves]).astype(np.int32))
+    return _label(forest, matrix, (leaves - forest.root[leaves]).astype(np.int32))
 
 
 def rank_type(starts: np.ndarray) -> np.dtype:
@@ -69,20 +76,35 @@ class Leaves:
     def of(cls, forest: Forest, matrix: Array) -> "Leaves":
         order = forest.order
         ranks = order.first[order.leaves].astype(rank_type(order.leaf_starts))
-        found = _checked(forest, matrix).label(forest, matrix, ranks)
-        return cls(found, order.leaf_starts, forest.output, forest.outputs)
+        return cls(_label(forest, matrix, ranks), order.leaf_starts, forest.output, forest.outputs)
 
-    def gather(self, weights: np.ndarray) -> Array:
-        """The matrix times a weight per leaf: outputs by rows."""
-        return _kernels(self.ranks).gather(self.ranks, self.starts, self.output, weights, self.outputs)
+    @cached_property
+    def layouts(self) -> dict[Any, Any]:
+        """Where a device keeps its own copy of `starts` and `output`."""
+        return {}
 
-    def scatter(self, residuals: Array) -> np.ndarray:
-        """The transpose times `residuals`, outputs by rows: a sum per leaf, on the host."""
+    def gather(self, weights: Array, onto: Array = None) -> Array:
+        """The matrix times a weight per leaf, added `onto` margins if given. Both are outputs by rows."""
+        with using("cpu", self.ranks):
+            return _kernels(self.ranks).gather(self, weights, onto)
+
+    def scatter(self, residuals: Array) -> Array:
+        """The transpose times `residuals`, outputs by rows: a sum per leaf."""
         xp = namespace(residuals)
-        largest = float(xp.abs(residuals).max()) if self.ranks.size else 0.0
-        if not largest:
-            return np.zeros(self.starts[-1])
-        # In fixed point a sum is the same in any order, and so under any threads or atomics.
-        scale = FIXED_POINT / largest
-        whole = xp.ascontiguousarray(xp.rint(residuals * scale), np.int32)
-        return _kernels(self.ranks).scatter(self.ranks, self.starts, self.output, whole) / scale
+        with using("cpu", self.ranks):
+            if not self.ranks.size:
+                return xp.zeros(int(self.starts[-1]))
+            # In fixed point a sum is the same in any order, and so under any threads or atomics.
+            largest = xp.abs(residuals).max()
+            whole = xp.ascontiguousarray(_to_fixed_point(residuals, largest))
+            return _from_fixed_point(_kernels(self.ranks).scatter(self, whole), largest)
+
+
+@fused
+def _to_fixed_point(xp: Any, values: Array, largest: Array) -> Array:
+    return xp.rint(values * (FIXED_POINT / xp.maximum(largest, np.float64(1e-300)))).astype(np.int32)
+
+
+@fused
+def _from_fixed_point(xp: Any, sums: Array, largest: Array) -> Array:
+    return sums * (largest / FIXED_POINT)

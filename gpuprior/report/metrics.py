@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuprior.forest.moves import Link
-from gpuprior.runtime.device import Array, namespace, to_host
+from gpuprior.runtime.device import Array, all_to_host, fused, histogram, namespace
 from gpuprior.stages import priors
 from gpuprior.stages.costs import CostTable, likeliest
 from gpuprior.stages.losses import Loss
@@ -25,22 +25,34 @@ class Tally(dict[str, Any]):
         return Tally({name: self.get(name, 0) + other.get(name, 0) for name in self | other})
 
 
-def _binned(scale: Array, bins: int, reach: float) -> Array:
+def _bin(xp: Any, scale: Array, bins: int, reach: float) -> Array:
     """Bins even in asinh(scale): fine near zero, and still relative far from it."""
-    return ((namespace(scale).arcsinh(scale) / reach + 1) * (bins / 2)).clip(0, bins - 1).astype(np.int64)
+    return xp.clip((xp.arcsinh(scale) / reach + 1) * (bins / 2), 0, bins - 1).astype(np.int64)
 
 
-def _log_odds_bins(probability: Array, bins: int, rest: Array = None) -> Array:
-    xp = namespace(probability)
-    return _binned(
-        xp.log(probability + _TINY) - xp.log((1 - probability if rest is None else rest).clip(_TINY, 1)),
-        bins,
-        4.4,
-    )
+@fused
+def _margin_bins(xp: Any, scale: Array) -> Array:
+    return _bin(xp, scale, CURVE_BINS, 16)
 
 
-def _histogram(place: Array, bins: int, *weights: Array) -> np.ndarray:
-    return np.stack([to_host(namespace(place).bincount(place, own, bins)) for own in weights])
+@fused
+def _log_odds_bins(xp: Any, probability: Array, rest: Array, *, bins: int) -> Array:
+    return _bin(xp, xp.log(probability + _TINY) - xp.log(xp.maximum(rest, _TINY)), bins, 4.4)
+
+
+@fused
+def _even_bins(xp: Any, probability: Array, *, bins: int) -> Array:
+    return xp.clip(probability * bins, 0, bins - 1).astype(np.int64)
+
+
+@fused
+def _curve_terms(xp: Any, weight: Array, said: Array, happened: Array) -> tuple[Array, ...]:
+    return weight * said, weight * happened, (weight * (happened - said)) ** 2, weight**2
+
+
+@fused
+def _gap_terms(xp: Any, weight: Array, said: Array, happened: Array) -> tuple[Array, ...]:
+    return weight * (said - happened), weight**2 * said * (1 - said)
 
 
 def _claim(response: Array, truth: Array, loss: Loss) -> tuple[Array, Array]:
@@ -58,13 +70,13 @@ def tally(
     xp, weight, truth = rows.xp, rows.weight, priors.observed(rows, loss)
     response, classified = list(stages.values())[-1], loss.task == "classification"
 
-    def total(values: Array) -> np.ndarray:
-        return to_host((values * weight).sum(axis=-1))
+    def total(values: Array) -> Array:
+        return (values * weight).sum(axis=-1)
 
     sums = Tally({f"loss of {stage}": total(loss.of_rows(own, rows.target)) for stage, own in stages.items()})
     sums |= {
         "weighed": len(rows),
-        "weight": float(weight.sum()),
+        "weight": weight.sum(),
         "observed": total(truth),
         "expected": total(response),
     }
@@ -72,29 +84,26 @@ def tally(
     for name, own in (("before", stages["trees"]), ("after", response)):
         said, happened = _claim(own, truth, loss)
         if classified:
-            place = _log_odds_bins(said, CURVE_BINS)
-            sums[f"spread {name}"] = _histogram(
-                (said * SPREAD_BINS).clip(0, SPREAD_BINS - 1).astype(np.int64), SPREAD_BINS, weight
-            )[0]
+            place = _log_odds_bins(said, 1 - said, bins=CURVE_BINS)
+            sums[f"spread {name}"] = histogram(_even_bins(said, bins=SPREAD_BINS), [weight], SPREAD_BINS)[0]
         else:
-            place = _binned((loss.margin(said) - prior.base[0]) / loss.unit, CURVE_BINS, 16)
-        sums[f"curve {name}"] = _histogram(
-            place,
-            CURVE_BINS,
-            weight,
-            weight * said,
-            weight * happened,
-            (weight * (happened - said)) ** 2,
-            weight**2,
-        )
+            place = _margin_bins((loss.margin(said) - prior.base[0]) / loss.unit)
+        sums[f"curve {name}"] = histogram(place, [weight, *_curve_terms(weight, said, happened)], CURVE_BINS)
     if classified:
-        even = (said * EVEN_BINS).clip(0, EVEN_BINS - 1).astype(np.int64)
-        sums["gaps"] = _histogram(even, EVEN_BINS, weight * (said - happened), weight**2 * said * (1 - said))
-        bins, rest = min(AUC_BINS, 4 * AUC_BINS // loss.outputs), response[0] if loss.outputs == 1 else None
-        sums["ranks"] = np.stack(
+        sums["gaps"] = histogram(
+            _even_bins(said, bins=EVEN_BINS), _gap_terms(weight, said, happened), EVEN_BINS
+        )
+        bins = min(AUC_BINS, 4 * AUC_BINS // loss.outputs)
+        sums["ranks"] = xp.stack(
             [
-                _histogram(_log_odds_bins(own, bins, rest), bins, weight * (1 - actual), weight * actual)
-                for own, actual in zip(response[-loss.outputs :], truth[-loss.outputs :], strict=True)
+                histogram(
+                    _log_odds_bins(own, response[0] if loss.outputs == 1 else 1 - own, bins=bins),
+                    [weight - positive, positive],
+                    bins,
+                )
+                for own, positive in zip(
+                    response[-loss.outputs :], weight * truth[-loss.outputs :], strict=True
+                )
             ]
         )
     if costs:
@@ -106,13 +115,13 @@ def tally(
             "naive cost": total(realised[naive, everyone]),
             "constant costs": total(realised),
         }
-        sums["actions"] = _histogram(chosen, len(costs.actions), *(weight * own for own in truth)).T
+        sums["actions"] = histogram(chosen, weight * truth, len(costs.actions)).T
     if prior.beliefs:
         extent = xp.exp(rows.offset) if prior.exposure else xp.ones((1, len(rows)))
         sums["rules"] = priors.totals_by_rule(
             prior, rows, xp.concatenate([1 / weight[None], extent, truth, response])
         )[:-1]
-    return sums
+    return Tally(all_to_host(sums))
 
 
 def _auc(ranks: np.ndarray) -> tuple[float | None, float | None]:

@@ -1,9 +1,11 @@
-"""The choice of device, and moving arrays between it and the host."""
+"""The choice of device, and the few things that NumPy and CuPy cannot do through the same call."""
 
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import cache, wraps
 from importlib import import_module
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,6 +13,15 @@ from gpuprior.errors import InputError, nearest
 
 Array: TypeAlias = Any  # NumPy or CuPy: stage mathematics is written once for both
 Device: TypeAlias = Literal["cpu", "cuda"]
+K = TypeVar("K")
+R = TypeVar("R")
+
+_in_use: ContextVar[int | None] = ContextVar("gpu", default=None)
+
+
+@cache
+def _gpu() -> Any:
+    return import_module("gpuprior.runtime.gpu")
 
 
 @cache
@@ -18,6 +29,8 @@ def gpu_fault() -> str | None:
     """Why this process cannot use a GPU, or None if it can."""
     try:
         cupy = import_module("cupy")
+        if not cupy.cuda.runtime.getDeviceCount():
+            return "there is no CUDA device"
         cupy.arange(2).sum().item()  # compiles and runs a kernel, which a device count does not
     except ModuleNotFoundError:
         return 'CuPy is not installed (it comes with the "gpu" extra)'
@@ -38,6 +51,47 @@ def choose(asked: str) -> Device:
     return "cpu" if fault else "cuda"
 
 
+@contextmanager
+def _using(number: int) -> Iterator[None]:
+    _gpu().keep_a_pool()
+    token = _in_use.set(number)
+    try:
+        with arrays_on("cuda").cuda.Device(number):
+            yield
+    finally:
+        _in_use.reset(token)
+
+
+def using(device: Device, given: Array = None) -> AbstractContextManager[None]:
+    """Work on the GPU that holds the `given` array, or else on this thread's current one."""
+    if device_of(given) == "cuda" and hasattr(given, "device"):
+        return _using(given.device.id)
+    return nullcontext() if device == "cpu" else _using(current_gpu())
+
+
+def current_gpu() -> int:
+    return arrays_on("cuda").cuda.runtime.getDevice()
+
+
+def on_this_gpu(work: Callable[..., R]) -> Callable[..., R]:
+    """`work`, for another thread to do. Left alone, every new thread uses GPU 0."""
+    number = _in_use.get()
+    return work if number is None else _using(number)(work)
+
+
+def rapids(name: str) -> Any:
+    """Import cuDF or cuML."""
+    module = import_module(name)
+    _gpu().keep_a_pool()
+    return module
+
+
+def release_memory(device: Device) -> None:
+    """Hand back what CuPy's pools hold unused, for a library that allocates apart from them."""
+    if device == "cuda":
+        _gpu().release()
+
+
 def arrays_on(device: Device) -> Any:
     """The array namespace of a device."""
     return np if device == "cpu" else import_module("cupy")
@@ -56,15 +110,59 @@ def to_host(array: Array) -> np.ndarray:
     return array.get() if device_of(array) == "cuda" else np.asarray(array)
 
 
+def all_to_host(arrays: Mapping[K, Array]) -> dict[K, Any]:
+    """Many small results, for one wait. Those that are not on a GPU stay as they are."""
+    remote = {key: array for key, array in arrays.items() if device_of(array) == "cuda"}
+    return {
+        **arrays,
+        **dict(zip(remote, _gpu().download(list(remote.values())) if remote else (), strict=True)),
+    }
+
+
 def move(array: Array, device: Device) -> Array:
-    return to_host(array) if device == "cpu" else arrays_on(device).asarray(array)
+    if device == "cpu":
+        return to_host(array)
+    return _gpu().upload(array) if isinstance(array, np.ndarray) else arrays_on(device).asarray(array)
 
 
 def staging(shape: tuple[int, ...], source: Device, target: Device) -> Array:
-    """An empty float32 array on `source`, pinned if it will go to a GPU: that copy is 9× faster."""
-    if (source, target) == ("cpu", "cuda") and all(shape):
-        return import_module("cupyx").empty_pinned(shape, np.float32)
+    """An empty float32 array on `source`, of the kind that is quickest to move to `target`."""
+    if (source, target) == ("cpu", "cuda"):
+        return _gpu().pinned(shape, np.float32)
     return arrays_on(source).empty(shape, np.float32)
+
+
+def cast(array: Array, dtype: Any) -> Array:
+    """`astype` without a needless copy, which on a GPU too keeps float32's subnormal numbers."""
+    if device_of(array) == "cpu" or {array.dtype.type, dtype} != {np.float32, np.float64}:
+        return array.astype(dtype, copy=False)
+    convert = _gpu().narrow if dtype is np.float32 else _gpu().widen
+    return convert(array, arrays_on("cuda").empty_like(array, dtype))
+
+
+def histogram(places: Array, values: Array, bins: int) -> Array:
+    """For each row of `values`, its sum in each bin. The same input always gives the same sums."""
+    if device_of(places) == "cuda":
+        stacked = values if device_of(values) == "cuda" else namespace(places).stack(values)
+        return _gpu().histogram(places, cast(stacked, np.float64), bins)
+    return np.array([np.bincount(places, own, bins) for own in values], np.float64)
+
+
+def fused(function: Callable[..., R]) -> Callable[..., R]:
+    """Make one GPU kernel of `function(xp, *arrays, **constants)`, which works element by element."""
+
+    @cache
+    def kernel(**constants: Any) -> Any:
+        cupy = arrays_on("cuda")
+        return cupy.fuse(kernel_name=function.__name__)(lambda *arrays: function(cupy, *arrays, **constants))
+
+    @wraps(function)
+    def call(*arrays: Array, **constants: Any) -> R:
+        if device_of(arrays[0]) == "cpu":
+            return function(np, *arrays, **constants)
+        return kernel(**constants)(*arrays)
+
+    return call
 
 
 def own_stream(device: Device) -> AbstractContextManager[Any]:

@@ -10,6 +10,8 @@ from functools import cache
 from threading import Event
 from typing import TypeVar
 
+from gpuprior.runtime.device import on_this_gpu
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -53,7 +55,7 @@ def stream(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, Non
     if threads == 1:
         yield from map(work, items)
         return
-    pool = _pool(threads, os.getpid())
+    pool, work = _pool(threads, os.getpid()), on_this_gpu(work)
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -73,10 +75,11 @@ def each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 def ahead(items: Iterator[T]) -> Iterator[T]:
     """Fetch each next item in the background while the caller uses this one."""
+    fetch = on_this_gpu(next)
     with ThreadPoolExecutor(1) as fetcher:
-        coming = fetcher.submit(next, items, None)
+        coming = fetcher.submit(fetch, items, None)
         while (item := coming.result()) is not None:
-            coming = fetcher.submit(next, items, None)
+            coming = fetcher.submit(fetch, items, None)
             yield item
 
 
@@ -103,7 +106,7 @@ def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
     with ThreadPoolExecutor(2 * count() + 1 if count() == cores() else count()) as pool:
         try:
-            return list(pool.map(run, items))
+            return list(pool.map(on_this_gpu(run), items))
         finally:
             stop.set()
 

@@ -13,7 +13,7 @@ from gpuprior.errors import InputError
 from gpuprior.forest.nodes import Forest
 from gpuprior.forest.xgb import learner_of, read_forest
 from gpuprior.runtime import threads
-from gpuprior.runtime.device import Array, Device
+from gpuprior.runtime.device import Array, Device, current_gpu, release_memory
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.stages import margins
 from gpuprior.stages.folds import Split
@@ -92,6 +92,7 @@ class Boosting:
     def sharing_cuts(self, parts: Partitions[Rows]) -> "Boosting":
         if parts.cluster:  # `xgboost.dask` takes cuts only from the matrix that it is training on
             return self
+        release_memory(self.device)
         return replace(
             self,
             cuts=xgboost.QuantileDMatrix(
@@ -149,13 +150,19 @@ class Boosting:
             if (arrays["weight"] == 1).all():
                 del arrays["weight"]
             cuts = matrices[0] if matrices else self.cuts
+            release_memory(self.device)
             matrices.append(
                 xgboost.QuantileDMatrix(
                     arrays.pop("data"), ref=cuts, nthread=threads.count(), **arrays, **self._layout
                 )
             )
+        del arrays
+        release_memory(self.device)
         evals = [(matrix, "held_out") for matrix in matrices[1:]]
-        return xgboost.train(params | {"nthread": threads.count()}, matrices[0], evals=evals, **options)
+        device = "cpu" if self.device == "cpu" else f"cuda:{current_gpu()}"
+        return xgboost.train(
+            params | {"nthread": threads.count(), "device": device}, matrices[0], evals=evals, **options
+        )
 
     def _on_cluster(
         self,
@@ -191,4 +198,6 @@ class Boosting:
             )["booster"]
 
         arrays = [collections(side) for side in sides]
+        device = self.device
+        list(parts.results(lambda _: release_memory(device)))
         return cluster.watched(train, parts.homes, must_end=True)

@@ -39,9 +39,7 @@ class Walked:
     @classmethod
     def through(cls, forest: Forest, rows: Rows, prior: Array) -> "Walked":
         leaves = Leaves.of(forest, rows.matrix)
-        return cls(
-            leaves, prior, leaves.gather(forest.leaf_values).astype(np.float64), rows.target, rows.weight
-        )
+        return cls(leaves, prior, leaves.gather(forest.leaf_values), rows.target, rows.weight)
 
     def __sizeof__(self) -> int:
         return self.leaves.ranks.nbytes

@@ -12,7 +12,7 @@ import numpy as np
 from gpuprior.data.table import Table
 from gpuprior.data.target import Label, Target
 from gpuprior.errors import InputError
-from gpuprior.runtime.device import Array, arrays_on, namespace
+from gpuprior.runtime.device import Array, arrays_on, fused, namespace
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,15 @@ class CostTable:
 def least(candidates: Iterator[Array]) -> tuple[Array, Array]:
     """For each row, which candidate is smallest, and its value. The first wins a tie."""
     best = next(candidates)
-    xp = namespace(best)
-    chosen = xp.zeros(len(best), np.int32)
+    chosen = namespace(best).zeros(len(best), np.int32)
     for at, candidate in enumerate(candidates, 1):
-        chosen = xp.maximum(chosen, (candidate < best) * np.int32(at))
-        best = xp.minimum(best, candidate)
+        chosen, best = _lesser(chosen, best, np.int32(at), candidate)
     return chosen, best
+
+
+@fused
+def _lesser(xp: Any, chosen: Array, best: Array, at: np.int32, candidate: Array) -> tuple[Array, Array]:
+    return xp.maximum(chosen, (candidate < best) * at), xp.minimum(best, candidate)
 
 
 def likeliest(response: Array, shown: slice = slice(None)) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuprior.data.schema import HUGE
 from gpuprior.errors import InputError, nearest
-from gpuprior.runtime.device import Array, device_of, namespace, to_host
+from gpuprior.runtime.device import Array, cast, device_of, histogram, namespace, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.stages.rows import Rows
 
@@ -52,7 +52,7 @@ class Density:
 
     def log_density(self, column: Array) -> Array:
         """Classes by rows. A value outside the support gives -inf, and a missing one NaN."""
-        xp, values = namespace(column), column.astype(np.float64) + self.origin
+        xp, values = namespace(column), cast(column, np.float64) + self.origin
         inside = _supported(self.family, values)
         x = xp.where(inside, values, 1.0)
         mean, variance = (xp.asarray(np.array(moment)[:, None]) for moment in (self.means, self.variances))
@@ -80,7 +80,9 @@ def features(densities: Sequence[Density], matrix: Array) -> Array:
 def extend(densities: Sequence[Density], matrix: Array) -> Array:
     if not densities:
         return matrix
-    return namespace(matrix).concatenate([matrix, features(densities, matrix).astype(np.float32)])
+    return namespace(matrix).concatenate(
+        [matrix, cast(features(densities, matrix).clip(0, HUGE), np.float32)]
+    )
 
 
 def fit(
@@ -94,7 +96,7 @@ def fit(
     tried = [own for own in FAMILIES if family in (own, "auto")]
 
     def outside(rows: Rows) -> np.ndarray:
-        x = rows.matrix[feature].astype(np.float64) + origin
+        x = cast(rows.matrix[feature], np.float64) + origin
         return np.array([int((_finite(x) & ~_supported(own, x)).sum()) for own in tried])
 
     counts = parts.sum(outside)
@@ -125,12 +127,12 @@ def _by_moments(
     parts: Partitions[Rows], feature: int, family: Family, classes: int, origin: float
 ) -> Density:
     def moments(rows: Rows, centre: np.ndarray) -> np.ndarray:
-        xp, x = rows.xp, rows.matrix[feature].astype(np.float64) + origin
+        xp, x = rows.xp, cast(rows.matrix[feature], np.float64) + origin
         inside, label = _supported(family, x), rows.target.astype(np.int64)
         x = xp.where(inside, x, 1.0)
         away = (xp.log(x) if family == "lognormal" else x) - xp.asarray(centre)[label]
-        return np.array(
-            [to_host(xp.bincount(label, rows.weight * inside * away**power, classes)) for power in range(3)]
+        return to_host(
+            histogram(label, xp.stack([rows.weight * inside * away**power for power in range(3)]), classes)
         )
 
     mass, total, _ = parts.sum(lambda rows: moments(rows, np.zeros(classes)))

@@ -65,7 +65,7 @@ def fit_line(parts: Partitions[Points], loss: Loss, signals: int, intercept_doub
                 line.margin(points.offset, points.signals), points.target, points.weight
             )
             slopes = [float((residual * signal).sum()) for signal in points.signals]
-            return value, np.concatenate([slopes, to_host(residual.sum(axis=1))])
+            return float(value), np.concatenate([slopes, to_host(residual.sum(axis=1))])
 
         value, gradient = parts.sum(share)
         away = np.concatenate([line.slopes, line.intercept]) - rest

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gpuprior.forest.moves import Link
-from gpuprior.runtime.device import Array, namespace
+from gpuprior.runtime.device import Array, fused, namespace
 
 Task: TypeAlias = Literal["classification", "regression", "count", "gamma", "tweedie"]
 
@@ -88,30 +88,17 @@ class Loss:
         doubt = 0.0 if counts is None else xp.asarray(1 / (counts + 2))[target.astype(np.int64)]
         return xp.where(own, 1 - doubt, doubt / (classes - 1))
 
-    def with_gradient(self, margin: Array, target: Array, weight: Array) -> tuple[float, Array]:
+    def with_gradient(self, margin: Array, target: Array, weight: Array) -> tuple[Array, Array]:
         """The negative log-likelihood of a dense target, up to a constant, and its gradient."""
-        xp, power = namespace(margin), self.power
-        if self.link == Link.LOGIT:
-            odds = xp.exp(-xp.abs(margin))
-            value = xp.log1p(odds) + xp.maximum(margin, 0) - target * margin
-            gradient = xp.where(margin >= 0, 1, odds) / (1 + odds) - target
-        elif self.link == Link.SOFTMAX:
+        if self.link == Link.SOFTMAX:
             margin = margin - margin.max(axis=0)
-            odds = xp.exp(margin)
-            total = odds.sum(axis=0)
-            value, gradient = xp.log(total) - (target * margin).sum(axis=0), odds / total - target
-        elif self.link == Link.IDENTITY:
-            gradient = margin - target
-            value = gradient**2 / 2
+            odds = namespace(margin).exp(margin)
+            value, gradient = _softmax_with_gradient(margin, odds, odds.sum(axis=0), target, weight)
         else:
-            margin = margin.clip(-80, 80)  # a line search may overshoot
-            up, down = xp.exp((2 - power) * margin), target * xp.exp((1 - power) * margin)
-            value = (margin if power == 2 else up / (2 - power)) - (
-                target * margin if power == 1 else down / (1 - power)
+            value, gradient = _with_gradient(
+                margin, target, weight, self.dispersion, link=self.link, power=self.power
             )
-            gradient = up - down
-        weight = weight / self.dispersion
-        return float((value * weight).sum()), gradient * weight
+        return value.sum(), gradient
 
     def curvature(self, margin: Array, weight: Array) -> Array:
         """The diagonal of the loss's expected Hessian."""
@@ -125,19 +112,58 @@ class Loss:
 
     def of_rows(self, response: Array, target: Array) -> Array:
         """Each row's log loss, or for regression its deviance."""
-        xp, power = namespace(response), self.power
-        if self.task == "classification":
-            own = response[target.astype(np.int64), xp.arange(len(target))]
-            return -xp.log(xp.maximum(own, _EPSILON))
-        y, mean = target, response[0]
-        if power == 0:
-            return (y - mean) ** 2
-        if power == 1:
-            return 2 * (y * xp.log(xp.where(y > 0, y, mean) / mean) - y + mean)
-        if power == 2:
-            return 2 * (xp.log(mean / y) + y / mean - 1)
-        return 2 * (
-            y ** (2 - power) / ((1 - power) * (2 - power))
-            - y * mean ** (1 - power) / (1 - power)
-            + mean ** (2 - power) / (2 - power)
+        if self.task != "classification":
+            return _deviance(response[0], target, power=self.power)
+        if len(response) == 2:
+            return _log_loss(response[1], response[0], target)
+        own = response[target.astype(np.int64), namespace(response).arange(len(target))]
+        return _log_loss(own, own, target)
+
+
+@fused
+def _with_gradient(
+    xp: Any, margin: Array, target: Array, weight: Array, dispersion: float, *, link: Link, power: float
+) -> tuple[Array, Array]:
+    if link == Link.LOGIT:
+        odds = xp.exp(-xp.abs(margin))
+        value = xp.log1p(odds) + xp.maximum(margin, 0) - target * margin
+        gradient = xp.where(margin >= 0, 1, odds) / (1 + odds) - target
+    elif link == Link.IDENTITY:
+        gradient = margin - target
+        value = gradient**2 / 2
+    else:
+        margin = xp.clip(margin, -80, 80)  # a line search may overshoot
+        up, down = xp.exp((2 - power) * margin), target * xp.exp((1 - power) * margin)
+        value = (margin if power == 2 else up / (2 - power)) - (
+            target * margin if power == 1 else down / (1 - power)
         )
+        gradient = up - down
+    weight = weight / dispersion
+    return value * weight, gradient * weight
+
+
+@fused
+def _softmax_with_gradient(
+    xp: Any, margin: Array, odds: Array, mass: Array, target: Array, weight: Array
+) -> tuple[Array, Array]:
+    return target * (xp.log(mass) - margin) * weight, (odds / mass - target) * weight
+
+
+@fused
+def _log_loss(xp: Any, positive: Array, negative: Array, target: Array) -> Array:
+    return -xp.log(xp.maximum(xp.where(target > 0, positive, negative), _EPSILON))
+
+
+@fused
+def _deviance(xp: Any, mean: Array, y: Array, *, power: float) -> Array:
+    if power == 0:
+        return (y - mean) ** 2
+    if power == 1:
+        return 2 * (y * xp.log(xp.where(y > 0, y, mean) / mean) - y + mean)
+    if power == 2:
+        return 2 * (xp.log(mean / y) + y / mean - 1)
+    return 2 * (
+        y ** (2 - power) / ((1 - power) * (2 - power))
+        - y * mean ** (1 - power) / (1 - power)
+        + mean ** (2 - power) / (2 - power)
+    )

@@ -100,7 +100,7 @@ class AsObjective(AsBaseMargin):
         return self.loss.with_gradient(margin, target, weight)[1].T, curvature.T
 
     def _total(self, trees: np.ndarray, matrix: Any) -> tuple[str, float]:
-        return "loss", self.loss.with_gradient(*self._rows(trees, matrix))[0]
+        return "loss", float(self.loss.with_gradient(*self._rows(trees, matrix))[0])
 
 
 def choose(

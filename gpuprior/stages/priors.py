@@ -12,7 +12,7 @@ from gpuprior.data.table import Table
 from gpuprior.data.target import Target
 from gpuprior.errors import InputError, quoted
 from gpuprior.forest.moves import Link
-from gpuprior.runtime.device import Array, arrays_on, to_host
+from gpuprior.runtime.device import Array, arrays_on, histogram, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.stages import rules as rule_book
 from gpuprior.stages.lines import Points, fit_line
@@ -223,10 +223,10 @@ def _by_output(given: Any, what: str, target: Target) -> tuple[tuple[str, ...], 
 
 def totals_by_rule(prior: FittedPrior, rows: Rows, values: Array) -> np.ndarray:
     """Weighted sums of `values`, any number by rows, for each rule and then for the other rows."""
-    xp, rules = rows.xp, len(prior.beliefs)
+    rules = len(prior.beliefs)
     if not rules or not len(rows):
         return np.vstack([np.zeros((rules, len(values))), to_host((values * rows.weight).sum(axis=1))])
-    return np.stack([to_host(xp.bincount(rows.rule, own * rows.weight, rules + 1)) for own in values], axis=1)
+    return to_host(histogram(rows.rule, values * rows.weight, rules + 1)).T
 
 
 def observed(rows: Rows, loss: Loss) -> Array:

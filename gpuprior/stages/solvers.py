@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,17 @@ from gpuprior.errors import InputError
 from gpuprior.forest.moves import Link
 from gpuprior.forest.nodes import starts_of
 from gpuprior.forest.walk import Leaves
-from gpuprior.runtime.device import Array, Device, arrays_on, move, namespace, to_host
+from gpuprior.runtime.device import (
+    Array,
+    Device,
+    all_to_host,
+    arrays_on,
+    device_of,
+    move,
+    namespace,
+    rapids,
+    to_host,
+)
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.stages.descent import dot, minimise, rebent
 from gpuprior.stages.losses import Loss
@@ -53,24 +64,23 @@ def native(
     """L-BFGS through the gather and scatter kernels. Only a sum per leaf leaves a partition."""
 
     def curvatures(designs: list[Design]) -> tuple[np.ndarray, ...]:
-        return tuple(own.leaves.scatter(loss.curvature(own.margin, own.weight)) for own in designs)
+        return tuple(to_host(own.leaves.scatter(loss.curvature(own.margin, own.weight))) for own in designs)
 
     by_fold = parts.sum(curvatures)
     sizes = [len(own) for own in by_fold]
-    curvature, trees, cuts = np.concatenate(by_fold), np.repeat(rounds, sizes), starts_of(sizes)[1:-1]
+    curvature, trees, starts = np.concatenate(by_fold), np.repeat(rounds, sizes), starts_of(sizes).tolist()
 
     def objective(weights: np.ndarray, penalty: np.ndarray) -> tuple[float, np.ndarray]:
-        folds = np.split(weights.astype(np.float32), cuts)
-
         def share(designs: list[Design]) -> tuple[float, np.ndarray]:
-            total, gradients = 0.0, []
-            for own, fold in zip(designs, folds, strict=True):
-                value, residual = loss.with_gradient(
-                    own.margin + own.leaves.gather(fold), own.target, own.weight
-                )
-                total += value
+            single = move(weights.astype(np.float32), device_of(designs[0].margin))
+            values, gradients = [], []
+            for own, (start, stop) in zip(designs, pairwise(starts), strict=True):
+                margin = own.leaves.gather(single[start:stop], own.margin)
+                value, residual = loss.with_gradient(margin, own.target, own.weight)
+                values.append(value)
                 gradients.append(own.leaves.scatter(residual))
-            return total, np.concatenate(gradients)
+            found = list(all_to_host(dict(enumerate(values + gradients))).values())
+            return float(sum(found[: len(designs)])), np.concatenate(found[len(designs) :])
 
         value, gradient = parts.sum(share)
         pull = penalty * weights
@@ -168,9 +178,7 @@ def _regression(solver: str, penalty: float) -> Any:
     if solver == "cuml":
         if find_spec("cuml") is None:
             raise InputError('solver="cuml" needs cuML, from the "rapids" extra. Or use solver="native".')
-        return import_module("cuml").LogisticRegression(
-            C=1 / penalty, max_iter=1000, tol=1e-6, output_type="numpy"
-        )
+        return rapids("cuml").LogisticRegression(C=1 / penalty, max_iter=1000, tol=1e-6, output_type="numpy")
     from sklearn.linear_model import LogisticRegression
 
     strength = (

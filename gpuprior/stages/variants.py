@@ -13,6 +13,7 @@ from gpuprior.runtime.device import Array, namespace
 DEFAULT_COUNT = 10
 DEFAULT_SCALE = 0.1
 SCALES = (0.02, 0.05, 0.1, 0.2)
+LEAST_STEP = 2.0**-100  # a smaller one could give a subnormal sum, which a GPU would flush
 LEAST_GAIN = 0.005  # ten variants cost eleven walks, so they must earn their place
 
 
@@ -34,6 +35,7 @@ class Variants:
             np.array([(0.0,) * len(profiles), *self.noise]) * self.scale * [own.spread for own in profiles]
         )
         steps = np.where([own.whole for own in profiles], np.rint(steps), steps)
+        steps[abs(steps) < LEAST_STEP] = 0
         bounds = np.array([(own.low, own.high) for own in profiles], np.float32)
         return Moves(steps.astype(np.float32), bounds[:, 0].copy(), bounds[:, 1].copy())
 
@@ -46,7 +48,8 @@ def average(respond: Callable[[Array], Array], matrix: Array, moves: Moves) -> A
         xp.maximum(matrix, xp.asarray(moves.high[:, None])),
     )
     for step in moves.steps[1:]:
-        total += respond(xp.clip(matrix + xp.asarray(step[:, None]), low, high))
+        step = xp.asarray(step[:, None])
+        total += respond(xp.where(step == 0, matrix, xp.clip(matrix + step, low, high)))
     return total / len(moves.steps)
 
 
