@@ -16,14 +16,39 @@ import gpuprior
 from gpuprior import InputError, archive
 
 KEPT = Path(__file__).parent / "models"
-MODEL = KEPT / f"format-{archive.FORMAT}.gpuprior"
-ROWS = pd.read_parquet(KEPT / "rows.parquet")
+MODEL = KEPT / "format-1/everything.gpuprior"
+ROWS = pd.read_parquet(KEPT / "format-1/everything-rows.parquet")
 
 
-@pytest.mark.parametrize("version", range(1, archive.FORMAT + 1))
-def test_a_model_of_every_format_still_gives_its_scores(version):
-    found = gpuprior.load(KEPT / f"format-{version}.gpuprior", device="cpu").decide(ROWS)
-    pd.testing.assert_frame_equal(found, pd.read_csv(KEPT / f"format-{version}.csv"), atol=1e-9)
+def test_a_released_model_with_every_part_still_gives_its_scores():
+    found = gpuprior.load(MODEL, device="cpu").decide(ROWS)
+    pd.testing.assert_frame_equal(found, pd.read_csv(MODEL.with_suffix(".csv")), atol=1e-9)
+
+
+def within(kept, found):
+    """Whether all that was told of a model is still told. There may be more."""
+    if isinstance(kept, dict):
+        return all(within(own, found[key]) for key, own in kept.items())
+    if isinstance(kept, list):
+        return len(kept) == len(found) and all(map(within, kept, found))
+    return found == (pytest.approx(kept, rel=1e-9) if isinstance(kept, float) else kept)
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize(
+    "told", sorted(KEPT.glob("*/*.json")), ids=lambda path: f"{path.parent.name}/{path.stem}"
+)
+def test_a_kept_model_opens_whole_and_scores_as_it_did(told, saved_again, tmp_path):
+    model, rows = (
+        gpuprior.load(told.with_suffix(".gpuprior"), device="cpu"),
+        pd.read_parquet(told.parent / "rows.parquet"),
+    )
+    if saved_again:
+        model.save(tmp_path / "again")
+        model = gpuprior.load(tmp_path / "again", device="cpu")
+    found = model.decide(rows[["income", "age"]] if told.stem == "nameless" else rows)
+    pd.testing.assert_frame_equal(found, pd.read_parquet(told.with_suffix(".parquet")), rtol=1e-9, atol=1e-12)
+    assert within(json.loads(told.read_text()), model.inspect())
 
 
 def members(path=MODEL):
