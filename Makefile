@@ -9,7 +9,7 @@ demo: $(VENV)/installed
 	$(BIN)/gpuprior demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 --dist loadgroup $(TESTS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -26,7 +26,7 @@ PARTS = {
     "files": jobs.files,
     "start": jobs.start_up,
 }
-TABLES = {"quality": quality.table, "choices": choices.table}
+TABLES = {"quality": quality.table, "insurance": quality.insurance, "choices": choices.table}
 VERSIONS = ("xgboost", "numba", "numpy", "pandas", "pyarrow", "scikit-learn", "dask", "daal", "nvforest-cu13")
 
 

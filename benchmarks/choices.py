@@ -11,8 +11,8 @@ from sklearn.metrics import log_loss
 
 from benchmarks import models
 from gpuprior import LeafCalibratedClassifier, Prior, PriorClassifier, PriorRegressor, Rule
-from gpuprior.stages.losses import Loss
-from gpuprior.stages.variants import Variants
+from gpuprior.method.losses import Loss
+from gpuprior.method.variants import Variants
 
 
 def compared(choice, data, X, y, rows, splits, ours, other):

@@ -16,10 +16,10 @@ import gpuprior
 from benchmarks import models
 from benchmarks.timing import Result, race
 from gpuprior.forest.walk import Leaves
+from gpuprior.method.losses import Loss
 from gpuprior.runtime.device import arrays_on, to_host
 from gpuprior.runtime.partitions import Partitions
-from gpuprior.stages import solvers
-from gpuprior.stages.losses import Loss
+from gpuprior.train import solvers
 
 SAME_TREES = {
     "learning_rate": 0.05,

@@ -1,10 +1,13 @@
 """Log loss, calibration error and realised cost on public data, as means over random splits."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import scipy.sparse
+import xgboost
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, mean_tweedie_deviance
 from sklearn.model_selection import train_test_split
 
 import gpuprior
@@ -13,6 +16,12 @@ from benchmarks.fitting import SAME_TREES, booster, early_stopped, logistic_regr
 from gpuprior.forest.walk import Leaves
 
 SPLITS = 5
+POWERS = {"count": 1, "tweedie": 1.5}
+# exposure, each task's target, other columns that tell the outcome
+POLICIES = {
+    "datacar": ("exposure", {"count": "numclaims", "tweedie": "claimcst0"}, ["clm"]),
+    "ohlsson_motorcycle": ("duration", {"count": "antskad", "tweedie": "skadkost"}, []),
+}
 
 
 def mistakes(name, X):
@@ -73,3 +82,48 @@ def table(setup):
             for model, p in contestants(setup, X[features], y, new[features]).items():
                 rows.append({"data": name, "model": model, **judged(name, new, new_y, p.astype(float))})
     return pd.DataFrame(rows).groupby(["data", "model"], sort=False).mean().reset_index()
+
+
+def insurance(setup):
+    """Tweedie and Poisson deviance for each unit of exposure, and the observed total over the expected."""
+    rows = []
+    for (name, (exposure, targets, drop)), task in product(POLICIES.items(), ("count", "tweedie")):
+        if setup.data is None or not (path := setup.data / f"{name}.csv.gz").is_file():
+            continue
+        table = pd.read_csv(path).query(f"{exposure} > 0")
+        X, y = table.drop(columns=[*targets.values(), *drop]), table[targets[task]]
+        X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))
+        for seed in range(SPLITS):
+            old, new, old_y, new_y = train_test_split(X, y, test_size=0.25, random_state=seed)
+            for model, rate in premiums(setup, task, exposure, old, old_y, new).items():
+                years = new[exposure]
+                deviance = mean_tweedie_deviance(new_y / years, rate, sample_weight=years, power=POWERS[task])
+                found = {"deviance": deviance, "observed over expected": new_y.sum() / (rate @ years)}
+                rows.append({"data": name, "task": task, "model": model, **found})
+    if not rows:
+        return pd.DataFrame(columns=["data"])
+    return pd.DataFrame(rows).groupby(["data", "task", "model"], sort=False).mean().reset_index()
+
+
+def premiums(setup, task, exposure, X, y, new):
+    """Each contestant's rate. XGBoost fits it as actuaries do, with the exposure as the weight."""
+    prior = gpuprior.Prior(exposure=exposure)
+    ours = gpuprior.PriorRegressor(task=task, prior=prior, device=setup.device, n_jobs=setup.threads)
+    rows, held, rate, held_rate = train_test_split(X, y / X[exposure], test_size=0.2, random_state=0)
+    years, held_years, overall = rows.pop(exposure), held.pop(exposure), y.sum() / X[exposure].sum()
+    objective = {"objective": "count:poisson" if task == "count" else "reg:tweedie", "base_score": overall}
+    theirs = xgboost.XGBRegressor(
+        n_estimators=10_000, early_stopping_rounds=30, enable_categorical=True, **objective, **SAME_TREES
+    ).fit(
+        rows,
+        rate,
+        sample_weight=years,
+        eval_set=[(held, held_rate)],
+        sample_weight_eval_set=[held_years],
+        verbose=False,
+    )
+    return {
+        "gpuprior": ours.fit(X, y).predict(new) / new[exposure].to_numpy(),
+        "XGBoost, our settings": theirs.predict(new.drop(columns=exposure)),
+        "one rate for all": np.full(len(new), overall),
+    }

@@ -11,11 +11,10 @@ import xgboost
 import gpuprior
 from benchmarks import models, rivals
 from benchmarks.timing import Result, agree, race
-from gpuprior import preparation
+from gpuprior.method import variants
 from gpuprior.runtime.device import arrays_on, to_host
 from gpuprior.runtime.partitions import Partitions
-from gpuprior.stages import variants
-from gpuprior.stages.rows import Rows
+from gpuprior.train import preparation
 
 COSTS = gpuprior.Costs({"approve": {1: 5}, "reject": {0: 1}})
 MOST_CELLS = 4_000_000_000  # of one input, or of one matrix of leaves
@@ -31,7 +30,7 @@ def with_variants(setup, case):
     """Ten variants and costs on a forest as it is, so that the rival can score the same trees."""
     model, matrix = imported(setup, case, costs=COSTS), case.rows(np, 20_000).T
     profiles = preparation.profiles(
-        Partitions([Rows(matrix)]), np.zeros(len(matrix)), model.model_.forest.categorical
+        Partitions([matrix]), np.zeros(len(matrix)), model.model_.forest.categorical
     )
     model.model_ = replace(model.model_, profiles=profiles).with_variants(10)
     return model

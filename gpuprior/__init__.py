@@ -3,19 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gpuprior.errors import InputError, ResourceError
+from gpuprior.errors import CheckError, InputError, ResourceError
 
 if TYPE_CHECKING:
-    from gpuprior.estimators.boosted import PriorClassifier, PriorRegressor, from_xgboost, load
+    from gpuprior.estimators.boosted import PriorClassifier, PriorRegressor
     from gpuprior.estimators.cost_sensitive import CostSensitiveClassifier
     from gpuprior.estimators.density import DensityFeatures
     from gpuprior.estimators.leaf_calibrated import LeafCalibratedClassifier
-    from gpuprior.stages.costs import Costs
-    from gpuprior.stages.priors import Prior
-    from gpuprior.stages.rules import Rule
+    from gpuprior.estimators.loading import from_xgboost, load
+    from gpuprior.method.costs import Costs
+    from gpuprior.method.priors import Prior
+    from gpuprior.method.rules import Rule
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckError",
     "CostSensitiveClassifier",
     "Costs",
     "DensityFeatures",
@@ -32,13 +34,14 @@ __all__ = [
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
-    **dict.fromkeys(["PriorClassifier", "PriorRegressor", "from_xgboost", "load"], "estimators.boosted"),
+    **dict.fromkeys(["PriorClassifier", "PriorRegressor"], "estimators.boosted"),
+    **dict.fromkeys(["from_xgboost", "load"], "estimators.loading"),
     "CostSensitiveClassifier": "estimators.cost_sensitive",
     "DensityFeatures": "estimators.density",
     "LeafCalibratedClassifier": "estimators.leaf_calibrated",
-    "Costs": "stages.costs",
-    "Prior": "stages.priors",
-    "Rule": "stages.rules",
+    "Costs": "method.costs",
+    "Prior": "method.priors",
+    "Rule": "method.rules",
 }
 
 

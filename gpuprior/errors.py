@@ -7,11 +7,16 @@ from difflib import get_close_matches
 MOST_COLUMNS = 10_000  # one row must fit a GPU's 48 KB of shared memory
 MOST_CLASSES = 1_000
 MOST_VARIANTS = 1_000
+MOST_GRID_CELLS = 1_000
 MOST_MODEL_BYTES = 4 << 30
 
 
 class InputError(ValueError):
     """A fault in the data, the settings or the files that the user gave."""
+
+
+class CheckError(InputError):
+    """The input was well formed, but it or what was made from it failed a check."""
 
 
 class ResourceError(RuntimeError):
@@ -24,9 +29,9 @@ def quoted(names: Iterable[object], most: int = 8) -> str:
     >>> quoted("abc", most=2)
     '"a", "b" and 1 more'
     """
-    shown = [f'"{str(name)[:60]}"' for name in names]
-    rest = f" and {len(shown) - most:,} more" if len(shown) > most else ""
-    return ", ".join(shown[:most]) + rest
+    listed = [f'"{str(name)[:60]}"' for name in names]
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
 
 
 def nearest(name: object, known: Iterable[object]) -> str:

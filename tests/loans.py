@@ -1,6 +1,8 @@
 """A small made-up loan book, and the command line run on it."""
 
 import io
+import os
+import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from typing import NamedTuple
@@ -80,6 +82,15 @@ def run(*args):
         except SystemExit as leaving:
             return Outcome(leaving.code or 0, out.getvalue(), err.getvalue())
     raise AssertionError("The command did not exit.")
+
+
+def in_a_process(*words, under=(), **env):
+    """The standard output of a command that must succeed, run as users run it."""
+    command = [sys.executable, *under, "-m", "gpuprior", *map(str, words)]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert "Warning" not in done.stderr
+    return done.stdout
 
 
 def succeed(*args):

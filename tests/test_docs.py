@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from loans import loans, succeed
 
-from gpuprior.data.files import Location
-from gpuprior.job import DataSection, ModelSection, PriorSection, read_job
+from gpuprior.cli.job_file import DataSection, ModelSection, PriorSection, read_job
+from gpuprior.files.location import Location
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

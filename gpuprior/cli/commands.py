@@ -5,7 +5,6 @@ import gc
 import json
 import signal
 import sys
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -23,7 +22,7 @@ from gpuprior.cli.options import (
     Shared,
     with_shared,
 )
-from gpuprior.errors import InputError, ResourceError
+from gpuprior.errors import CheckError, InputError, ResourceError
 
 app = typer.Typer(
     help=gpuprior.__doc__,
@@ -32,14 +31,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-
-class _WithoutPandas:
-    """Scoring uses no pandas, but PyArrow imports it if it can, for a fifth of a small job's time."""
-
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name=name)
 
 
 @app.callback(invoke_without_command=True)
@@ -107,11 +98,9 @@ def score(
     overwrite: Overwrite = False,
 ) -> None:
     """Write probabilities and decisions for every row."""
-    if not shared.cluster and find_spec("cudf") is None:
-        sys.meta_path.insert(0, _WithoutPandas())
     from gpuprior.cli import models
-    from gpuprior.data.files import Location, protect
-    from gpuprior.data.sources import Source
+    from gpuprior.files.location import Location, protect
+    from gpuprior.files.sources import Source
 
     protect(Location.of(out), [Location.of(path) for path in (model, costs) if path])
     fitted, rows = models.load(model, costs).with_variants(variants), Source.open(source, shared.dialect)
@@ -134,13 +123,18 @@ def evaluate(
     weight: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The weights, if not named as in training.")
     ] = None,
+    sampled: Annotated[
+        bool | None,
+        typer.Option(
+            "--sampled/--not-sampled", help="Whether these rows kept only negative_rate of the negatives."
+        ),
+    ] = None,
 ) -> None:
     """Measure a model on labelled rows."""
-    from gpuprior import runs
     from gpuprior.cli import models
-    from gpuprior.data.files import Location, protect
-    from gpuprior.data.sources import Source
-    from gpuprior.report.evaluation import check_report_path
+    from gpuprior.evaluate.evaluation import check_report_path
+    from gpuprior.files.location import Location, protect
+    from gpuprior.files.sources import Source
 
     fitted, rows = models.load(model, costs), Source.open(source, shared.dialect)
     if report:
@@ -149,7 +143,9 @@ def evaluate(
             [Location.of(model), *(piece.file for piece in rows.files)],
         )
     with shared.runner() as runner:
-        result = runs.evaluate(fitted, rows, runner, models.device_for(runner, shared), target, weight)
+        result = models.evaluate(
+            fitted, rows, runner, models.device_for(runner, shared), target, weight, sampled
+        )
     terminal.say(json.dumps(result, indent=2) if as_json else terminal.evaluation(result))
     if report:
         result.report(report)
@@ -160,7 +156,7 @@ def evaluate(
 def inspect(model: ModelFile, as_json: Json = False) -> None:
     """Tell what a model needs and what it learnt."""
     from gpuprior.cli import models
-    from gpuprior.description import describe
+    from gpuprior.model.description import describe
 
     described = describe(models.load(model))
     terminal.say(json.dumps(described, indent=2) if as_json else terminal.description(described))
@@ -197,7 +193,7 @@ def main() -> None:
         app(prog_name="gpuprior")
     except (InputError, ResourceError) as fault:
         terminal.notice(f"Error: {fault}")
-        sys.exit(2 if isinstance(fault, InputError) else 1)
+        sys.exit(3 if isinstance(fault, CheckError) else 2 if isinstance(fault, InputError) else 1)
     except SystemExit as leaving:
         if leaving.code == 130:  # Typer's word for an interrupt
             terminal.notice(

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from gpuprior.data.files import Location
 from gpuprior.errors import InputError
+from gpuprior.files.location import Location
 
 BUNDLED = resources.files("gpuprior") / "demo"
 INTEREST = 0.25 * 0.02463  # what a subscriber earns the bank, as a share of the balance

@@ -1,14 +1,117 @@
 """Carrying out a job file."""
 
 import time
+from dataclasses import dataclass, replace
 
-from gpuprior import runs
 from gpuprior.cli import models, terminal
+from gpuprior.cli.job_file import Job, read_job
 from gpuprior.cli.options import Shared
-from gpuprior.data.files import Location
-from gpuprior.description import describe
-from gpuprior.job import read_job
-from gpuprior.stages.parameters import asked_device
+from gpuprior.data.dataset import Dataset
+from gpuprior.data.spelling import Dialect
+from gpuprior.data.table import match_names, require
+from gpuprior.data.target import learn_classes
+from gpuprior.errors import InputError
+from gpuprior.evaluate.evaluation import Evaluation, check_report_path
+from gpuprior.evaluate.pipeline import out_of_fold
+from gpuprior.exchange import boosters
+from gpuprior.files.dataset import FileDataset
+from gpuprior.files.location import Location, protect
+from gpuprior.files.sources import Source
+from gpuprior.model import archive
+from gpuprior.model.description import describe
+from gpuprior.model.fitted import Model
+from gpuprior.runtime.device import Device
+from gpuprior.runtime.partitions import Runner
+from gpuprior.score import run
+from gpuprior.train import pipeline, preparation
+from gpuprior.train.held_out import as_evaluated, by_fold
+from gpuprior.train.members import Trained
+from gpuprior.train.parameters import asked_device
+from gpuprior.train.roles import Roles
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A job's data, opened, so that a wrong path shows before the training and not after it."""
+
+    train: Source
+    validation: Source | None
+    test: Source | None
+    score: Source | None
+
+
+def _open_inputs(job: Job, job_file: Location, dialect: Dialect, *, whole: bool, overwrite: bool) -> Inputs:
+    data, output = job.data, job.output
+    paths = (data.validation, *((data.test, data.score) if whole else (None, None)))
+    inputs = Inputs(
+        Source.open(data.train, dialect), *(Source.open(path, dialect) if path else None for path in paths)
+    )
+    taken = [job_file, *(piece.file for source in vars(inputs).values() if source for piece in source.files)]
+    taken += [Location.of(path) for path in (data.test, data.score, job.model.booster) if path]
+    for path in (job.model.path, output.report, output.scores):
+        if path:
+            protect(Location.of(path), taken)
+            taken.append(Location.of(path))
+    if output.report:
+        check_report_path(Location.of(output.report))
+
+    def holds(source: Source, columns: list[str], purpose: str) -> None:
+        require(match_names(source.names, tuple(columns)), columns, str(source.where), purpose)
+
+    if inputs.test:
+        holds(inputs.test, [data.target], ", which is the target")
+    if inputs.score:
+        if not output.scores:
+            raise InputError(f"{job_file}: data.score needs output.scores, the place to write to.")
+        holds(inputs.score, output.keep, ", which is to be kept")
+        run.check_output(Location.of(output.scores), inputs.score, overwrite=overwrite)
+    return inputs
+
+
+def _imported(path: str, data: Dataset, roles: Roles) -> Model:
+    """A booster's classes are numbered in the sorted order of the labels, with `positive` as 1."""
+    booster, labelling, classes = boosters.read_booster(Location.of(path)), roles.labelling, None
+    if boosters.from_booster(booster).target.classes:
+        target = learn_classes(preparation.read(data, (labelling.target,)), labelling.target, roles.positive)
+        if len(target.classes) == 2:
+            target.require_positive("A booster's margin")
+        classes = target.classes
+    model = boosters.from_booster(booster, roles.prior, classes).with_costs(roles.costs)
+    return replace(model, target=replace(model.target, column=labelling.target), weight=labelling.weight)
+
+
+def _train(job: Job, inputs: Inputs, runner: Runner, device: Device, *, tune: bool) -> Trained:
+    roles, settings = job.roles, job.model
+    if tune and (job.tune is None or settings.booster):
+        raise InputError("Tuning needs a [tune] table with a grid, and no model.booster.")
+    data = FileDataset(inputs.train, roles.labelling, runner)
+    ungrouped = roles.labelling._replace(group=None)
+    return pipeline.train(
+        data,
+        roles,
+        settings,
+        runner,
+        device,
+        validation=FileDataset(inputs.validation, ungrouped, runner, job.data.validation_sampled)
+        if inputs.validation
+        else None,
+        grid=job.tune if tune else None,
+        start=_imported(settings.booster, data, roles) if settings.booster else None,
+    )
+
+
+def _out_of_fold(trained: Trained) -> Evaluation:
+    members = trained.members
+    if not members:
+        raise InputError(
+            "A report needs rows that the trees have not seen. Give data.test, "
+            "or turn early stopping or calibration on."
+        )
+    return out_of_fold(
+        trained.model,
+        trained.rows,
+        lambda rows: ((own, as_evaluated(own, held)) for own, held in by_fold(members, rows)),
+    )
 
 
 def carry_out(
@@ -23,36 +126,27 @@ def carry_out(
     """Train, and if `whole` go on to test, score and report."""
     where = Location.of(path)
     job = read_job(where, changes or ())
-    inputs = runs.open_inputs(job, where, job.dialect(shared.dialect), whole=whole, overwrite=overwrite)
+    output, model_file = job.output, Location.of(job.model.path)
+    # A job that is run again replaces the scores that gpuprior left, as it does its model.
+    overwrite |= output.scores is not None and run.summary_of(Location.of(output.scores)).exists()
+    inputs = _open_inputs(job, where, job.dialect(shared.dialect), whole=whole, overwrite=overwrite)
     with shared.runner() as runner:
-        device, began = (
-            models.device_for(runner, shared, asked_device(job.model, shared.device)),
-            time.perf_counter(),
-        )
-        trained = runs.train(job, inputs, runner, device, tune=tune)
-        model = trained.model
-        terminal.say(
-            terminal.training(describe(model), time.perf_counter() - began, Location.of(job.model.path))
-        )
-        result = None
+        device = models.device_for(runner, shared, asked_device(job.model, shared.device))
+        began = time.perf_counter()
+        trained = _train(job, inputs, runner, device, tune=tune)
+        model, result = trained.model, None
+        archive.save(model, model_file)
+        terminal.say(terminal.training(describe(model), time.perf_counter() - began, model_file))
         if inputs.test:
-            result = runs.evaluate(model, inputs.test, runner, device)
+            result = models.evaluate(model, inputs.test, runner, device, sampled=job.data.test_sampled)
             terminal.say("\n" + terminal.evaluation(result))
-        elif job.output.report and (whole or not job.data.test):
-            result = runs.out_of_fold(trained)
+        elif output.report and (whole or not job.data.test):
+            result = _out_of_fold(trained)
         del trained
-        if result and job.output.report:
-            result.report(job.output.report)
-        if inputs.score and job.output.scores:
+        if result and output.report:
+            result.report(output.report)
+        if inputs.score and output.scores:
             terminal.say("")
-            models.score(
-                model,
-                inputs.score,
-                job.output.scores,
-                runner,
-                device,
-                job.output.keep,
-                overwrite or runs.replaces_own_scores(job),
-            )
-    if result and job.output.report:
-        terminal.say(f"\nReport: {Location.of(job.output.report)}")
+            models.score(model, inputs.score, output.scores, runner, device, output.keep, overwrite)
+    if result and output.report:
+        terminal.say(f"\nReport: {Location.of(output.report)}")

@@ -89,6 +89,7 @@ def _learnt(model: dict[str, Any]) -> list[tuple[str, Any]]:
             )
             for rule in prior["rules"]
         ),
+        ("monotone", model["monotone_constraints"]),
         ("densities", model["densities"]),
         ("trees", f"{model['trees']:,}, from rounds {_cell(model['rounds'])}"),
         (
@@ -99,6 +100,14 @@ def _learnt(model: dict[str, Any]) -> list[tuple[str, Any]]:
         ),
         ("variants", f"{variants['count']} at scale {variants['scale']:g}" if variants["count"] else "none"),
         (f"held-out {'log loss' if model['classes'] else 'deviance'}", model["held_out_loss"]),
+        *(
+            (
+                "calibrated again",
+                f"on {own['rows']:,} rows, with a held-out loss of: {_cell(own['held_out'])}",
+            )
+            for own in model["recalibrations"]
+            if own["held_out"] != model["held_out_loss"]
+        ),
     ]
     return [line for line in lines if line[1]]
 
@@ -145,7 +154,7 @@ def description(model: dict[str, Any]) -> str:
 
 
 def evaluation(result: Any) -> str:
-    shown = (
+    printed = (
         "log_loss",
         "normalised_entropy",
         "brier",
@@ -157,7 +166,7 @@ def evaluation(result: Any) -> str:
         "total_cost",
         "savings",
     )
-    metrics = table([(key.replace("_", " "), result[key]) for key in shown if key in result], "  ")
+    metrics = table([(key.replace("_", " "), result[key]) for key in printed if key in result], "  ")
     return "\n".join(
         [
             f"Evaluated {result['rows']:,} rows of {result.source}",

@@ -1,1 +1,1 @@
-"""Tables: reading them, learning their columns, encoding them, and writing results."""
+"""Tables, their schema, and batches of them."""

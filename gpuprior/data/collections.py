@@ -12,6 +12,8 @@ from gpuprior.data.frames import as_column, as_table, library_of
 from gpuprior.data.table import Table
 from gpuprior.errors import InputError
 
+_PAIRING = "Take them all from one frame, after any filter, sort or repartition."
+
 
 def _is_array(X: Any) -> bool:
     return isinstance(X, dask.array.Array)
@@ -25,14 +27,38 @@ def _by_rows(X: Any) -> Any:
 
 def empty_like(X: Any) -> Any:
     """No rows, in the collection's own kind of partition."""
-    return np.empty_like(_by_rows(X)._meta, shape=(0, X.shape[1])) if _is_array(X) else _by_rows(X)._meta
+    if _is_array(X):
+        return np.empty_like(dask.array.utils.meta_from_array(_by_rows(X)), shape=(0, X.shape[1]))
+    from dask.dataframe.utils import make_meta
+
+    return make_meta(_by_rows(X))
 
 
 def _tables(block: Any, names: list[str], columns: list[Any], number: int) -> list[Table]:
     table = as_table(block, f"X, partition {number}")
     for name, column in zip(names, columns, strict=True):
+        indexed = hasattr(block, "index") and hasattr(column, "index")
+        if len(column) != len(block) or (indexed and not block.index.equals(column.index)):
+            raise InputError(f"Partition {number} of X and of {name} do not hold the same rows. {_PAIRING}")
         table = table.with_column(name, as_column(column, name))
     return [replace(table, columns=list(table.columns))]
+
+
+def _paired_frames(X: Any, extras: dict[str, Any]) -> list[Any]:
+    """Rows pair by position. By index they would not, since `read_csv` repeats it in every partition."""
+
+    def blocks(own: Any) -> list[Any]:
+        if not _is_array(own) and own.known_divisions and X.known_divisions and own.divisions != X.divisions:
+            own = own.repartition(divisions=X.divisions, force=True)
+        if own.npartitions != X.npartitions:
+            raise InputError(
+                f"X has {X.npartitions} partitions, and y, sample_weight or groups has "
+                f"{own.npartitions}. {_PAIRING}"
+            )
+        return list(own.to_delayed(optimize_graph=False))  # the optimiser would partition each in its own way
+
+    each = zip(*map(blocks, (X, *extras.values())), strict=True)
+    return [dask.delayed(_tables)(block, list(extras), own, at) for at, (block, *own) in enumerate(each)]
 
 
 def delayed_tables(X: Any, extras: dict[str, Any]) -> list[Any]:
@@ -41,9 +67,7 @@ def delayed_tables(X: Any, extras: dict[str, Any]) -> list[Any]:
         raise InputError("X is a Dask collection, so y, sample_weight and groups must be as well.")
     X = _by_rows(X)
     if not _is_array(X):
-        # Apart, the optimiser may partition X and y differently; as one frame they cannot part.
-        joined = X.assign(**extras)
-        return [dask.delayed(_tables)(block, [], [], at) for at, block in enumerate(joined.to_delayed())]
+        return _paired_frames(X, extras)
     columns = [
         column if _is_array(column) else column.to_dask_array(lengths=True) for column in extras.values()
     ]

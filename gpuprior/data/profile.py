@@ -9,30 +9,23 @@ import numpy as np
 from gpuprior.data.schema import HUGE
 from gpuprior.runtime.device import Array, namespace, to_host
 
-SAMPLE_CELLS = 1 << 22
-SAMPLE_ROWS = 1 << 16
 LARGE_SHIFT = 0.05  # of the rows; it must also be more than chance would give
 
 
 @dataclass(frozen=True)
 class Profile:
-    """One encoded training column. `spread` is min(std, IQR / 1.349), and 0 for categories."""
+    """One encoded training column. `robust_sd` is min(std, IQR / 1.349), and 0 for categories."""
 
     missing: float
     unseen: float  # the share of categories too rare to keep
     low: float
     high: float
-    spread: float
+    robust_sd: float
     whole: bool
 
 
-def sample_share(rows: int, columns: int) -> float:
-    """The share of the rows from which to take quantiles."""
-    return min(1.0, max(1000, min(SAMPLE_ROWS, SAMPLE_CELLS // columns)) / rows)
-
-
-def summarise(matrix: Array, sampled: Array) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
-    """A partition's part of the profiles: missing counts, extremes, and its share of the sample."""
+def summarise(matrix: Array) -> tuple[int, np.ndarray, list[np.ndarray]]:
+    """A partition's part of the profiles: its rows, missing counts and extremes."""
     xp = namespace(matrix)
     missing, extremes = [], []
     for column in matrix:
@@ -43,13 +36,13 @@ def summarise(matrix: Array, sampled: Array) -> tuple[np.ndarray, list[np.ndarra
             if len(present)
             else (np.inf, -np.inf, True)
         )
-    return np.array(missing), [np.array(extremes)], [to_host(matrix[:, sampled])]
+    return matrix.shape[1], np.array(missing), [np.array(extremes)]
 
 
 def profiles(
-    summary: tuple[Any, ...], unseen: np.ndarray, rows: int, categorical: Sequence[bool]
+    summary: tuple[Any, ...], sample: np.ndarray, unseen: np.ndarray, categorical: Sequence[bool]
 ) -> tuple[Profile, ...]:
-    missing, extremes, sample = summary[0], np.array(summary[1]), np.concatenate(summary[2], axis=1)
+    rows, missing, extremes = summary[0], summary[1], np.array(summary[2])
     low, high, whole = extremes[..., 0].min(0), extremes[..., 1].max(0), extremes[..., 2].min(0)
     return tuple(
         Profile(
@@ -57,14 +50,14 @@ def profiles(
             float(unseen[at]) / rows,
             float(low[at]),
             float(high[at]),
-            0.0 if categorical[at] else _spread(sample[at]),
+            0.0 if categorical[at] else _robust_sd(sample[at]),
             bool(whole[at]),
         )
         for at in range(len(missing))
     )
 
 
-def _spread(values: np.ndarray) -> float:
+def _robust_sd(values: np.ndarray) -> float:
     values = values[np.abs(values) < HUGE].astype(np.float64)
     if not len(values):
         return 0.0

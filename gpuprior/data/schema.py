@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from gpuprior.data import spelling
 from gpuprior.data.spelling import Text
-from gpuprior.data.table import Table, match_names, require, spread
+from gpuprior.data.table import Table, match_names, per_row, require
 from gpuprior.errors import InputError
 from gpuprior.runtime.device import Array, Device, cast, move, staging
 
@@ -48,7 +48,9 @@ class Vocabulary:
         codes = self.find(text)
         unseen = codes == UNSEEN
         codes[unseen] = np.nan
-        return spread(codes, places, np.nan), int(spread(unseen, places, False).sum()) if unseen.any() else 0
+        return per_row(codes, places, np.nan), int(
+            per_row(unseen, places, False).sum()
+        ) if unseen.any() else 0
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,13 @@ class Feature:
         readings, places = table.date_readings(self.name)
         trained = self.date_format or spelling.ISO
         if trained in readings:
-            return spread(readings[trained], places, np.nan)
+            return per_row(readings[trained], places, np.nan)
         first, *others = readings.values()
         # One batch that shows the other order proves that earlier, ambiguous ones were misread.
         swapped = spelling.swap_day_and_month(trained) in readings and not table.dialect.date_format
         if swapped or any(not np.array_equal(first, other, equal_nan=True) for other in others):
             refuse_ambiguous_dates(table.source, self.name, next(iter(readings)))
-        return spread(first, places, np.nan)
+        return per_row(first, places, np.nan)
 
 
 def refuse_ambiguous_dates(source: str, name: str, form: str) -> NoReturn:

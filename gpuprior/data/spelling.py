@@ -72,9 +72,10 @@ def floats(array: Any) -> np.ndarray:
 def spelt(values: Any) -> Text:
     """Any Arrow array as trimmed text, with null for a blank or NaN."""
     if pa.types.is_floating(values.type):
-        values = pc.if_else(pc.is_nan(values), None, values)
-        with suppress(pa.ArrowInvalid):  # whole numbers are spelt out, never as 1e+10
-            values = values.cast(pa.int64())
+        numbers = floats(values)
+        whole = (numbers == np.floor(numbers)) & (abs(numbers) < 2**63)  # spelt out, never as 1e+10
+        spelt_out = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.string())
+        return pc.if_else(whole, spelt_out, pa.array(numbers, from_pandas=True).cast(pa.string()))
     try:
         text = pc.utf8_trim_whitespace(values.cast(pa.string()))
     except pa.ArrowInvalid:  # bytes that are not text

@@ -1,10 +1,10 @@
 """Learning a schema from the training rows: each column's kind, and one vocabulary for all."""
 
 import logging
+import math
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import reduce
 from operator import add
 from typing import Any
@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from gpuprior.data import spelling
+from gpuprior.data.levels import Distinct, most_frequent
 from gpuprior.data.schema import HUGE, Feature, refuse_ambiguous_dates
-from gpuprior.data.table import Table
+from gpuprior.data.table import MANY, Table, counts_of
 from gpuprior.errors import InputError, quoted
 from gpuprior.runtime import threads
-from gpuprior.runtime.device import Array, namespace, to_host
+from gpuprior.runtime.device import namespace
 from gpuprior.runtime.partitions import Partitions
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,6 @@ log = logging.getLogger(__name__)
 ALL_LEVELS = 254  # this many of the most frequent levels keep their codes, however rare
 MOST_LEVELS = 1024
 LEAST_ROWS = 5  # for a further level; rarer ones count as missing
-TRACKED = 1 << 15  # levels counted at once, which bounds the memory
-MANY = 20  # distinct values
 ID_NAME = re.compile(r"(?i:^(|unnamed: \d+|index|id|.*[\W_]id)$)|[a-z](Id|ID)$")
 
 
@@ -41,14 +40,14 @@ class Census:
     measured: int = 0  # text that is a fraction, or marks a missing number
     zero_led: int = 0
     fractions: int = 0
-    distinct_numbers: int = 0  # this and the next: the most in any one table
-    distinct_words: int = 0
+    some_numbers: frozenset[str] = frozenset()  # this and the next: enough to tell if there are MANY
+    some_words: frozenset[str] = frozenset()
 
     def __add__(self, other: "Census") -> "Census":
-        pairs = {
-            field.name: (getattr(self, field.name), getattr(other, field.name)) for field in fields(self)
-        }
-        return Census(**{name: (max if "distinct" in name else sum)(pair) for name, pair in pairs.items()})
+        def both(mine: Any, theirs: Any) -> Any:
+            return mine + theirs if isinstance(mine, int) else mine if len(mine) > MANY else mine | theirs
+
+        return Census(*map(both, vars(self).values(), vars(other).values()))
 
     @property
     def values(self) -> int:
@@ -62,20 +61,13 @@ class Census:
         if self.dates >= 0.9 * self.values:
             return "time"
         others = self.words + self.dates
-        varied = self.distinct_numbers >= MANY >= self.distinct_words
+        varied = len(self.some_numbers) >= MANY >= len(self.some_words)
         if others > self.numbers or (others > max(1, 0.02 * self.values) and not varied):
             return "category"
         if self.zero_led and not self.fractions:
             return "category"
         meant_as_text = self.typed_text and not self.measured and not (others and varied)
         return "category" if meant_as_text else "number"
-
-
-def counts_of(values: Any, places: Array) -> np.ndarray:
-    """How many rows hold each distinct value."""
-    if not len(places):
-        return np.zeros(len(values), np.int64)
-    return to_host(namespace(places).bincount(places.astype(np.int64) + 1, minlength=len(values) + 1))[1:]
 
 
 def _census(table: Table, name: str) -> Census:
@@ -106,40 +98,11 @@ def _census(table: Table, name: str) -> Census:
         "fractions": fraction,
     }
     rows = {kind: int(counts[which].sum()) for kind, which in kinds.items()}
-    return Census(**rows, distinct_numbers=int(kinds["numbers"].sum()), distinct_words=int(word.sum()))
-
-
-@dataclass(frozen=True)
-class Levels:
-    """Row counts of the most frequent labels, and how many rarer labels were let go."""
-
-    counts: Counter[str]
-    rows: int
-    dropped: int
-
-    @classmethod
-    def of(cls, table: Table, name: str) -> "Levels":
-        text, places = table.labels(name)
-        counts = counts_of(text, places) * ~spelling.nulls(text)
-        kept = np.argsort(-counts, kind="stable")[: min(TRACKED, np.count_nonzero(counts))]
-        found: Counter[str] = Counter()
-        for label, count in zip(text.take(kept).to_pylist(), counts[kept].tolist(), strict=True):
-            found[spelling.whole(label)] += count
-        return cls(found, int(counts.sum()), int(np.count_nonzero(counts)) - len(kept))
-
-    def __add__(self, other: "Levels") -> "Levels":
-        counts = self.counts + other.counts
-        kept = Counter(dict(counts.most_common(TRACKED))) if len(counts) > TRACKED else counts
-        return Levels(kept, self.rows + other.rows, self.dropped + other.dropped + len(counts) - len(kept))
-
-    @property
-    def distinct(self) -> int:
-        return len(self.counts) + self.dropped
-
-    def vocabulary(self) -> tuple[str, ...]:
-        ranked = sorted(self.counts, key=lambda label: (-self.counts[label], label))
-        frequent = [label for label in ranked[ALL_LEVELS:MOST_LEVELS] if self.counts[label] >= LEAST_ROWS]
-        return tuple(sorted(ranked[:ALL_LEVELS] + frequent))
+    some = (
+        frozenset(text.filter(which & (counts > 0))[: 2 * MANY].to_pylist())
+        for which in (kinds["numbers"], word)
+    )
+    return Census(**rows, **dict(zip(("some_numbers", "some_words"), some, strict=True)))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -193,6 +156,35 @@ class Extent:
         return self.low if 0 < self.high - self.low < abs(self.low) / 2**14 else 0.0
 
 
+@dataclass(frozen=True)
+class Run:
+    """Whether a column's numbers are whole, and strictly rise or fall from its first row to its last."""
+
+    ends: tuple[float, ...] = ()
+    whole: bool = True
+    rising: bool = True
+    falling: bool = True
+
+    @classmethod
+    def of(cls, table: Table, name: str) -> "Run":
+        values = table.numbers(name)
+        if not len(values):
+            return cls()
+        whole = bool(((values == namespace(values).floor(values)) | (values != values)).all())
+        rising, falling = bool((values[1:] > values[:-1]).all()), bool((values[1:] < values[:-1]).all())
+        return cls((float(values[0]), float(values[-1])), whole, rising, falling)
+
+    def __add__(self, other: "Run") -> "Run":
+        if not (self.ends and other.ends):
+            return self if self.ends else other
+        return Run(
+            (self.ends[0], other.ends[1]),
+            self.whole and other.whole,
+            self.rising and other.rising and self.ends[1] < other.ends[0],
+            self.falling and other.falling and self.ends[1] > other.ends[0],
+        )
+
+
 def _per_column(
     tables: Partitions[list[Table]], names: Sequence[str], look: Callable[[Table, str], Any]
 ) -> dict[str, Any]:
@@ -227,27 +219,49 @@ def learn_features(
             kinds[name] = "category"
 
     optional = [name for name in names if name not in insisted and name not in categorical]
-    suspects = [name for name in optional if kinds[name] == "number" and ID_NAME.search(name)]
-    levels = _per_column(tables, [name for name in names if kinds[name] == "category"] + suspects, Levels.of)
     empty = [name for name in optional if not census[name].values]
+    numeric = [name for name in optional if kinds[name] == "number" and census[name].values >= MANY]
+    # Only whole numbers with about as wide a range as there are rows can number them.
+    wide = [name for name in numeric if extents[name].high - extents[name].low >= census[name].values / 2]
+    runs = {name: run for name, run in _per_column(tables, wide, Run.of).items() if run.whole}
+    suspects = [name for name in numeric if name in runs or ID_NAME.search(name)]
+    labels = [name for name in names if kinds[name] == "category"]
+    distinct = _per_column(tables, labels + suspects, Distinct.of)
     ids = [
         name
-        for name, found in levels.items()
-        if name in optional and found.distinct >= max(MANY, found.rows * (1 if name in suspects else 0.5))
+        for name in optional
+        if (name in labels and distinct[name].count >= max(MANY, distinct[name].rows / 2))
+        or (name in suspects and ID_NAME.search(name) and not distinct[name].repeated)
+        or (name in runs and _is_serial(distinct[name], extents[name], runs[name]))
     ]
     for reason, left_out in {"empty in training": empty, "ids or free text": ids}.items():
         if left_out:
             log.warning("Left out as %s: %s. To keep one, list it in features.", reason, quoted(left_out))
     return tuple(
-        _category(name, levels[name]) if kind == "category" else _measure(name, kind, extents[name], source)
+        _category(tables, name, distinct[name].count)
+        if kind == "category"
+        else _measure(name, kind, extents[name], source)
         for name, kind in kinds.items()
         if name not in empty and name not in ids
     )
 
 
-def _category(name: str, levels: Levels) -> Feature:
-    vocabulary = levels.vocabulary()
-    if len(vocabulary) < levels.distinct:
+def _is_serial(distinct: Distinct, extent: Extent, run: Run) -> bool:
+    """Whether whole numbers are serial: in strict order, or repeating far less often than chance allows."""
+    if run.rising or run.falling:
+        return True
+    density = distinct.rows / (extent.high - extent.low + 1)
+    # Values drawn evenly from the range repeat least. Each one's count is then Poisson.
+    by_chance = len(distinct.hashes) * (1 - density * math.exp(-density) / -math.expm1(-density))
+    return by_chance >= 10 and distinct.repeated < by_chance / 4
+
+
+def _category(tables: Partitions[list[Table]], name: str, distinct: int) -> Feature:
+    counts = most_frequent(tables, name, distinct, MOST_LEVELS)
+    ranked = list(counts)
+    frequent = [label for label in ranked[ALL_LEVELS:] if counts[label] >= LEAST_ROWS]
+    vocabulary = tuple(sorted(ranked[:ALL_LEVELS] + frequent))
+    if len(vocabulary) < distinct:
         log.info(
             'Column "%s" keeps its %d most frequent categories; rarer ones count as missing.',
             name,

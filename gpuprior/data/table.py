@@ -17,6 +17,7 @@ from gpuprior.runtime.device import Array, Device, arrays_on, device_of, move, n
 
 Storage = Literal["number", "text", "label", "time", "empty"]
 
+MANY = 20  # distinct values
 _FLOAT32_MAX = float(np.finfo(np.float32).max)  # XGBoost holds nothing larger
 
 
@@ -60,9 +61,9 @@ def require(names: Sequence[str], wanted: Sequence[str], source: str, purpose: s
 def _on_host(column: Any) -> Any:
     """A host column as a NumPy array of numbers, or else as one Arrow array."""
     if isinstance(column, pa.ChunkedArray):
-        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        return _on_host(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
     if isinstance(column, pa.Array):
-        return column
+        return column.storage if isinstance(column, pa.ExtensionArray) else column
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiu":
         return np.asarray(column)
     try:
@@ -194,17 +195,17 @@ class Table:
                 pass  # marks of missing values, or a fault that the slower way will locate
         values, places = self.distinct(name)
         if pa.types.is_boolean(values.type):
-            return spread(spelling.floats(values), places, np.nan)
+            return per_row(spelling.floats(values), places, np.nan)
         text = spelling.spelt(values)
         numbers, stray = spelling.parse_numbers(text, self.dialect.decimal)
-        if stray is not None and (bad := spread(stray, places, False)).any():
+        if stray is not None and (bad := per_row(stray, places, False)).any():
             self.refuse(
                 bad,
                 name,
                 role,
                 f"which is not a number. {_way_out(text[int(places[bad.argmax()])].as_py(), role)}",
             )
-        return spread(numbers, places, np.nan)
+        return per_row(numbers, places, np.nan)
 
     def date_readings(self, name: str) -> tuple[dict[str, np.ndarray], Array]:
         """Each way to read a column's distinct values as seconds, and each row's place among them."""
@@ -217,21 +218,21 @@ class Table:
             odd = ~spelling.matches(text.fill_null(""), f"{spelling.DATE}|{spelling.MISSING}")
             blamed = odd if odd.any() else ~spelling.matches(text.fill_null(""), spelling.MISSING)
             why = "and no one date format fits all its rows. Mend the odd rows, or pass --date-format."
-            self.refuse(spread(blamed, places, False), name, "date column", why)
+            self.refuse(per_row(blamed, places, False), name, "date column", why)
         return readings, places
 
     def refuse(self, rows: Array, name: str, role: str, why: str) -> NoReturn:
         """Raise an error that names the first of the masked rows, and its value."""
         at = int(rows.argmax())
         value = self[at : at + 1].arrow(name)[0].as_py()
-        shown = (
+        spelt = (
             "missing"
             if value is None
             else quoted([value])
             if isinstance(value, str)
             else str(value).replace("nan", "missing (NaN)")
         )
-        raise InputError(f'{self.source}, row {self.positions[at] + 1:,}: {role} "{name}" is {shown}, {why}')
+        raise InputError(f'{self.source}, row {self.positions[at] + 1:,}: {role} "{name}" is {spelt}, {why}')
 
     def finite(self, name: str, role: str, *, least: float | None = None) -> Array:
         """A float64 column in which every row must have a number."""
@@ -246,10 +247,17 @@ class Table:
         return self.finite(name, "weight", least=0) if name else arrays_on(self.device).ones(len(self))
 
 
-def spread(per_value: np.ndarray, places: Array, null: Any) -> Array:
+def per_row(per_value: np.ndarray, places: Array, null: Any) -> Array:
     """Give each row what belongs to its distinct value."""
     table = np.concatenate([per_value, np.array([null], per_value.dtype)])
     return namespace(places).asarray(table).take(places)
+
+
+def counts_of(values: Any, places: Array) -> np.ndarray:
+    """How many rows hold each distinct value."""
+    if not len(places):
+        return np.zeros(len(values), np.int64)
+    return to_host(namespace(places).bincount(places.astype(np.int64) + 1, minlength=len(values) + 1))[1:]
 
 
 def _is_cudf(column: Any) -> bool:

@@ -1,9 +1,12 @@
 """The target column: its classes, and its encoding."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import permutations
 from statistics import median
 from typing import Any, TypeAlias
 
@@ -12,13 +15,14 @@ import pyarrow as pa
 
 from gpuprior.data import spelling
 from gpuprior.data.schema import UNSEEN, Vocabulary
-from gpuprior.data.survey import MANY, counts_of
-from gpuprior.data.table import Table, spread
+from gpuprior.data.table import MANY, Table, counts_of, per_row
 from gpuprior.errors import MOST_CLASSES, InputError, nearest, quoted
 from gpuprior.runtime.device import Array, namespace
 from gpuprior.runtime.partitions import Partitions
 
 Label: TypeAlias = bool | int | float | str
+SLIPS_ARE_RARER = 10  # times, than the label that was meant
+_STRAY_MARKS = " .,;:!?'\"`"
 _PLAINLY_POSITIVE = {("0", "1"), ("false", "true"), ("no", "yes")}
 
 
@@ -35,13 +39,17 @@ class Target:
         return Vocabulary(self.classes)
 
     @cached_property
-    def shown(self) -> slice:
+    def sorted_order(self) -> slice:
         """Indexes anything that is per class into the classes' sorted order."""
         flipped = len(self.classes) == 2 and list(self.classes) != sorted(self.classes)  # type: ignore[type-var]
         return slice(None, None, -1 if flipped else 1)
 
+    @property
+    def sorted_classes(self) -> tuple[Label, ...]:
+        return self.classes[self.sorted_order]
+
     def in_sorted_order(self) -> "Target":
-        return Target(self.column, self.classes[self.shown])
+        return Target(self.column, self.sorted_classes)
 
     def index(self, label: object, where: str) -> int:
         code = self.vocabulary.code(label)
@@ -75,7 +83,34 @@ class Target:
 
 def _class_key(label: object) -> str:
     """What the spellings of one class share."""
-    return spelling.whole(str(label)).casefold()
+    return spelling.whole(unicodedata.normalize("NFKC", str(label))).lower()
+
+
+def _is_slip(key: str, rows: int, of: str) -> bool:
+    """Whether a label looks like a mistyped other: with stray marks, or if it is alone, by one letter."""
+    if "".join(own for own in key if unicodedata.category(own) != "Cf").strip(_STRAY_MARKS) == of:
+        return True
+    if rows > 1 or len(of) < 3 or re.findall(r"\d+", key) != re.findall(r"\d+", of):
+        return False
+    return sorted(key) == sorted(of) or SequenceMatcher(None, key, of).ratio() >= 1 - 1 / len(of) - 1e-9
+
+
+def _refuse_slips(tables: Partitions[list[Table]], name: str, counts: dict[str, int]) -> None:
+    for (key, rows), (other, its_rows) in permutations(counts.items(), 2):
+        if its_rows >= SLIPS_ARE_RARER * rows and _is_slip(key, rows, other):
+            why = (
+                f'which looks like a slip for "{other}". Correct it, or give that class a name less like it.'
+            )
+
+            def refuse(own: list[Table], key: str = key, why: str = why) -> int:
+                for table in own:
+                    text, places = table.labels(name)
+                    odd = np.array([_class_key(label) == key for label in text.to_pylist()], bool)
+                    if (bad := per_row(odd, places, False)).any():
+                        table.refuse(bad, name, "target", why)
+                return 0
+
+            tables.sum(refuse)
 
 
 def _count_labels(tables: list[Table], name: str) -> Counter[Any]:
@@ -84,7 +119,7 @@ def _count_labels(tables: list[Table], name: str) -> Counter[Any]:
         values, places = table.distinct(name)
         text, counts = spelling.spelt(values), counts_of(values, places)
         blank = spelling.nulls(text) | spelling.matches(text, "(?i)^-?inf$")
-        if (bad := spread(blank, places, True)).any():
+        if (bad := per_row(blank, places, True)).any():
             table.refuse(bad, name, "target", "but every training row needs a class. Remove such rows.")
         kind = values.type
         plain = pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind)
@@ -102,7 +137,9 @@ def learn_classes(tables: Partitions[list[Table]], name: str, positive: object |
     for (label, _), count in sorted(counted.items(), key=str):
         spellings.setdefault(_class_key(label), Counter())[label] += count
     labels = [found.most_common(1)[0][0] for found in spellings.values()]
-    _check_classes(name, {key: found.total() for key, found in spellings.items()})
+    counts = {key: found.total() for key, found in spellings.items()}
+    _check_classes(name, counts)
+    _refuse_slips(tables, name, counts)
 
     as_written = all(typed for _, typed in counted)
     if not as_written and all(re.fullmatch(spelling.INTEGER, str(label)) for label in labels):

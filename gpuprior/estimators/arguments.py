@@ -1,7 +1,7 @@
-"""The arguments of `fit` and `evaluate`, as partitions of tables."""
+"""The arguments of `fit` and `evaluate`, as a dataset."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,40 +12,42 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_random_state
 
+from gpuprior.data.batches import Batching
+from gpuprior.data.dataset import GROUP, TARGET, WEIGHT, Labelling, Rename, Tables
 from gpuprior.data.frames import as_column, as_table, library_of, positional_names
+from gpuprior.data.schema import Schema
 from gpuprior.data.table import Table
 from gpuprior.errors import InputError
-from gpuprior.preparation import GROUP, TARGET, WEIGHT, Roles, Tables
-from gpuprior.runtime.device import Device, device_of, to_host
+from gpuprior.runtime.device import Device, device_of, to_host, using
 from gpuprior.runtime.partitions import Partitions, Runner
 
 
 @dataclass(frozen=True)
-class Labelled:
+class Arguments:
     """X with its target, weights and groups as further columns, in memory or in Dask."""
 
     header: Table  # X's own columns; for Dask, with no rows
-    roles: Roles
+    labelling: Labelling
     runner: Runner
     items: list[Any]
     lazy: bool
+    sampled: bool | None = None
+    name: str = "X"
 
     @classmethod
-    def of(cls, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> "Labelled":
+    def of(cls, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> "Arguments":
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
         given = {TARGET: _flat(y), WEIGHT: sample_weight, GROUP: groups}
         extras = {name: column for name, column in given.items() if column is not None}
-        roles = Roles(
-            TARGET, weight=WEIGHT if WEIGHT in extras else None, group=GROUP if GROUP in extras else None
-        )
+        labelling = Labelling(TARGET, *(name if name in extras else None for name in (WEIGHT, GROUP)))
         if library_of(X) == "dask":
             from gpuprior.data import collections
             from gpuprior.runtime import cluster
 
             return cls(
                 _header(collections.empty_like(X)),
-                roles,
+                labelling,
                 cluster.current(),
                 collections.delayed_tables(X, extras),
                 True,
@@ -57,19 +59,32 @@ class Labelled:
             )
         for name, column in extras.items():
             table = table.with_column(name, as_column(column, name))
-        return cls(header, roles, Runner(), [[table]], False)
+        return cls(header, labelling, Runner(), [[table]], False)
 
     def using(self, device: Device) -> AbstractContextManager[None]:
         """Work on the GPU that holds X. A cluster's workers have their own."""
         return nullcontext() if self.runner.remote else self.header.using(device)
 
-    def tables(self, names: tuple[str, ...], *, resident: bool = True) -> Tables:
-        """The partitions, with X's columns under the `names` by which the model or the roles know them."""
-        names = (*names, *self.roles.labelling)
-        parts: Tables = (
-            self.runner.adopt(self.items, resident=resident) if self.lazy else Partitions(self.items)
-        )
+    @property
+    def names(self) -> tuple[str, ...]:
+        return *self.header.names, *self.labelling.names
+
+    @property
+    def named(self) -> bool:
+        return self.header.named
+
+    def _tables(self, rename: Rename, *, resident: bool) -> Partitions[Any]:
+        names = rename(self.names, self.name)
+        parts = self.runner.adopt(self.items, resident=resident) if self.lazy else Partitions(self.items)
         return parts.map(lambda own: [table.renamed(names) for table in own])
+
+    def resident(self, rename: Rename = lambda names, _: names, columns: tuple[str, ...] = ()) -> Tables:
+        return self._tables(rename, resident=True)
+
+    def streamed(
+        self, rename: Rename, columns: tuple[str, ...], batching: Batching
+    ) -> Partitions[Iterable[Table]]:
+        return self._tables(rename, resident=False)
 
 
 def _header(X: Any) -> Table:
@@ -111,8 +126,12 @@ def column_names(given: Any, header: Table, what: str) -> list[str]:
 
 
 def lazy_or_now(X: Any, work: Callable[[Any], Any]) -> Any:
-    if type(X) is np.ndarray or library_of(X) != "dask":
+    """`work` on X, or lazily on each of its partitions."""
+    if type(X) is np.ndarray:
         return work(X)
+    if library_of(X) != "dask":
+        with using("cpu", X):
+            return work(X)
     from gpuprior.data import collections
 
     return collections.lazily(X, work)
@@ -133,6 +152,27 @@ class ScoredOnHost:
     predict: Callable[[Any], Any]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy of a classifier, or the R² of a regressor."""
+        """The accuracy of a classifier, or the R² of a regressor.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+        y : array of shape (rows,)
+        sample_weight : array of shape (rows,), optional
+
+        Returns
+        -------
+        float
+        """
         metric = accuracy_score if is_classifier(self) else r2_score
         return float(metric(on_host(y), on_host(self.predict(X)), sample_weight=on_host(sample_weight)))
+
+
+def names_out(schema: Schema, input_features: Any) -> list[str]:
+    """The schema's features, under the names that a pipeline's earlier steps give the inputs."""
+    if input_features is None:
+        return list(schema.names)
+    if len(input_features) != len(schema.inputs):
+        raise InputError(f"input_features should have length equal to the {len(schema.inputs)} columns of X.")
+    spelt = dict(zip(schema.inputs, input_features, strict=True))
+    return [spelt[name] for name in schema.names]

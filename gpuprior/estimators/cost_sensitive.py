@@ -1,37 +1,59 @@
 """`CostSensitiveClassifier`: the main model's variants and decisions, for any classifier."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import narwhals as nw
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from gpuprior import preparation
-from gpuprior.data.frames import as_table, frame_like, labels_like
+from gpuprior.data.dataset import TARGET
+from gpuprior.data.frames import frame_like, labels_like
 from gpuprior.data.schema import Feature, Schema
 from gpuprior.data.table import Table
-from gpuprior.estimators.arguments import column_names, lazy_or_now, seed_of
+from gpuprior.estimators.arguments import Arguments, column_names, lazy_or_now, on_host, seed_of
 from gpuprior.estimators.wrapped import Wrapper, indexable, rows_of
-from gpuprior.runtime.device import device_of, move, to_host
+from gpuprior.method import costs as cost_tables
+from gpuprior.method import variants as nearby
+from gpuprior.method.costs import Costs, as_costs
+from gpuprior.method.decisions import Decisions
+from gpuprior.method.losses import Loss
+from gpuprior.method.rows import LabelledRows
+from gpuprior.method.variants import Variants
+from gpuprior.runtime.device import Device, device_of, move, to_host
 from gpuprior.runtime.partitions import Partitions
-from gpuprior.stages import costs as cost_tables
-from gpuprior.stages import variants as nearby
-from gpuprior.stages.costs import Costs, as_costs, likeliest
-from gpuprior.stages.losses import Loss
-from gpuprior.stages.rows import Rows
-from gpuprior.stages.settings import Settings
-from gpuprior.stages.variants import Variants
+from gpuprior.train import preparation, smoothing
+from gpuprior.train.settings import Settings
+from gpuprior.train.smoothing import HeldOut
 
-SCALES = (*nearby.SCALES, 0.5, 1.0)  # an overconfident model gains from wider ones than a forest
+SCALES = (*smoothing.SCALES, 0.5, 1.0)  # an overconfident model gains from wider ones than a forest
 
 
 class CostSensitiveClassifier(Wrapper):
     """Average any classifier's probabilities over variants, and choose the least costly action.
 
-    Columns that the costs name are kept from the estimator. Numeric columns are moved, but for
-    those listed as `categorical`. `variant_scale="auto"` is chosen by cross-validated log loss.
+    Parameters
+    ----------
+    estimator : classifier
+        It needs `predict_proba`.
+    costs : Costs or dict
+        Columns that they name are kept from the estimator.
+    variants : int or "auto", default 10
+        Nearby rows to average over. "auto" keeps 10 only if they gain.
+    variant_scale : float or "auto", default "auto"
+        How near they are, in each column's robust standard deviations. "auto" is chosen by
+        cross-validated log loss.
+    categorical : list of str or int, optional
+        Numeric columns that are not to be moved.
+    random_state : int, RandomState or None, default 0
+
+    Attributes
+    ----------
+    classes_ : ndarray
+    estimator_ : classifier
+    variant_scale_ : float
     """
 
     def __init__(
@@ -53,9 +75,22 @@ class CostSensitiveClassifier(Wrapper):
         self.categorical, self.random_state = categorical, random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        settings = Settings.checked(
-            {"variants": self.variants, "variant_scale": self.variant_scale}, type(self).__name__
-        )
+        """Fit a clone of the estimator, and choose the variants.
+
+        Parameters
+        ----------
+        X : array or frame
+        y : array of shape (rows,)
+        sample_weight : array of shape (rows,), optional
+        groups : array of shape (rows,), optional
+            Rows with the same value stay in one fold.
+
+        Returns
+        -------
+        self
+        """
+        given = {"variants": self.variants, "variant_scale": self.variant_scale}
+        settings = Settings.checked(given | {"random_state": seed_of(self.random_state)}, type(self).__name__)
         table, rows = self._labels(X, y, sample_weight, groups)
         self.costs_ = cost_tables.resolve(as_costs(self.costs) or Costs({}), self.target_)
         self.costs_.read(table)
@@ -69,42 +104,28 @@ class CostSensitiveClassifier(Wrapper):
         if self.moved_ and settings.variants:
             matrix = self._matrix(table)
             self.profiles_ = preparation.profiles(
-                Partitions([Rows(matrix)]), np.zeros(len(matrix)), [False] * len(matrix)
+                Partitions([matrix]), np.zeros(len(matrix)), [False] * len(matrix)
             )
-            self.variants_ = self._choose_variants(
-                X, replace(rows, matrix=matrix), settings, sample_weight is not None
+            held_out = partial(self._held_out, X, sample_weight is not None)
+            self.variants_ = smoothing.choose_variants(
+                settings,
+                np.argsort(self.moved_).tolist(),
+                Partitions([replace(rows, matrix=matrix)]),
+                held_out,
+                SCALES,
             )
         self.variant_scale_ = self.variants_.scale if self.variants_ else 0.0
         return self
 
-    def _choose_variants(self, X: Any, rows: Rows, settings: Settings, weighted: bool) -> Variants | None:
-        count = nearby.DEFAULT_COUNT if settings.variants == "auto" else settings.variants
-        scales = SCALES if settings.variant_scale == "auto" else [settings.variant_scale]
-        candidates = [
-            Variants.draw(count, scale, len(self.moved_), seed_of(self.random_state)) for scale in scales
-        ]
-        if len(candidates) == 1 and settings.variants != "auto":
-            return candidates[0]
-        sums = np.zeros((len(candidates), 4))
-        for mask in self._held_out_masks(rows, 5):
-            estimator, held, own = (
-                self._fit_clone(X, rows, ~mask, weighted),
-                rows.where(mask),
-                rows_of(X, mask),
+    def _held_out(self, X: Any, weighted: bool, rows: LabelledRows) -> Iterator[HeldOut]:
+        def losses(estimator: Any, own: Any, held: LabelledRows, variants: Variants | None) -> np.ndarray:
+            return Loss("classification").of_rows(
+                self._averaged(estimator, own, held.matrix, variants), held.target
             )
-            responses = (self._averaged(estimator, own, held.matrix, each) for each in (None, *candidates))
-            plain, *tried = (Loss("classification").of_rows(response, held.target) for response in responses)
-            sums += nearby.compare(plain, tried, held.weight)
-        return nearby.choose(candidates, sums, optional=settings.variants == "auto")
 
-    def _aligned(self, X: Any, more: tuple[str, ...] = ()) -> tuple[Any, Table]:
-        """What the estimator sees of X, in training's order; and X as a table under our names."""
-        X, table, schema = indexable(X), as_table(X), self.schema_
-        table = table.renamed(schema.align(table.names, table.named, schema.names + more, "X"))
-        places = [table.names.index(name) for name in schema.names]
-        if places == list(range(len(table.names))):
-            return X, table
-        return nw.from_native(X)[:, places].to_native() if hasattr(X, "columns") else X[:, places], table
+        for mask in self._held_out_masks(X, rows, 5):
+            estimator, held = self._fit_clone(X, rows, ~mask, weighted), rows.where(mask)
+            yield HeldOut(partial(losses, estimator, rows_of(X, mask), held), held.weight)
 
     def _matrix(self, table: Table) -> np.ndarray:
         return np.array([to_host(table.numbers(name)) for name in self.moved_], float)
@@ -123,7 +144,7 @@ class CostSensitiveClassifier(Wrapper):
                     for at, own in zip(places, values, strict=True)
                 ).to_native()
             copy = X.astype(object if X.dtype == object else float)
-            copy[:, places] = move(values.T, device_of(X))
+            copy[:, places] = values.T
             return copy
 
         return nearby.average(
@@ -142,28 +163,78 @@ class CostSensitiveClassifier(Wrapper):
 
     def _decided(self, X: Any) -> dict[str, Any]:
         response, table = self._response(X), self._aligned(X, self.costs_.needs)[1]
-        response = move(response, table.device)
-        decision, expected_cost = self.costs_.decide(response, self.costs_.read(table))
-        probabilities = {f"p_{label}": own for label, own in zip(self.target_.classes, response, strict=True)}
-        return probabilities | {
-            "prediction": likeliest(response),
-            "decision": decision,
-            "expected_cost": expected_cost,
-        }
+        side: Device = "cuda" if "cuda" in (table.device, device_of(X)) else "cpu"
+        return Decisions(self.target_, self.costs_).of(
+            move(response, side), move(self.costs_.read(table), side)
+        )
 
     def predict_proba(self, X: Any) -> Any:
+        """The estimator's probabilities, averaged over the variants.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+
+        Returns
+        -------
+        array of shape (rows, classes)
+        """
         check_is_fitted(self)
         return lazy_or_now(X, lambda block: move(self._response(block).T, device_of(block)))
 
     def predict(self, X: Any) -> Any:
-        """The action of least expected cost."""
+        """The action of least expected cost.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+
+        Returns
+        -------
+        array of shape (rows,)
+        """
         check_is_fitted(self)
         return lazy_or_now(
             X, lambda block: labels_like(block, self.costs_.actions, self._decided(block)["decision"])
         )
 
-    def decide(self, X: Any) -> Any:
-        """The same table as `PriorClassifier.decide`."""
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The mean cost of its decisions, negated so that higher is better.
+
+        Parameters
+        ----------
+        X : array or frame
+        y : array of shape (rows,)
+        sample_weight : array of shape (rows,), optional
+
+        Returns
+        -------
+        float
+        """
         check_is_fitted(self)
-        labels = {"prediction": self.target_.classes, "decision": self.costs_.actions}
+        labelled = Arguments.of(indexable(X), on_host(y), on_host(sample_weight))
+        (table,) = labelled.resident().sum(list)
+        actual, chosen = to_host(self.target_.encode(table, TARGET)), to_host(self._decided(X)["decision"])
+        columns = to_host(self.costs_.read(self._aligned(X, self.costs_.needs)[1]))
+        costs = self.costs_.realised(np.arange(len(self.classes_))[:, None] == actual, columns)
+        return -float(
+            np.average(
+                costs[chosen, np.arange(len(chosen))],
+                weights=to_host(table.weights(labelled.labelling.weight)),
+            )
+        )
+
+    def decide(self, X: Any) -> Any:
+        """The same table as `PriorClassifier.decide`.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+
+        Returns
+        -------
+        frame
+        """
+        check_is_fitted(self)
+        labels = Decisions(self.target_, self.costs_).labels
         return lazy_or_now(X, lambda block: frame_like(block, self._decided(block), labels))

@@ -7,16 +7,16 @@ import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from gpuprior.data.dataset import TARGET
 from gpuprior.data.frames import as_table
 from gpuprior.data.schema import Feature, Schema
 from gpuprior.data.table import Table
 from gpuprior.data.target import learn_classes
 from gpuprior.errors import InputError
-from gpuprior.estimators.arguments import Labelled, column_names, lazy_or_now
-from gpuprior.preparation import TARGET, WEIGHT
+from gpuprior.estimators.arguments import Arguments, column_names, lazy_or_now, names_out
+from gpuprior.method import densities
+from gpuprior.method.rows import LabelledRows
 from gpuprior.runtime.device import Array, arrays_on
-from gpuprior.stages import densities
-from gpuprior.stages.rows import Rows
 
 
 def _matrix(table: Table, names: Sequence[str]) -> Array:
@@ -26,9 +26,20 @@ def _matrix(table: Table, names: Sequence[str]) -> Array:
 class DensityFeatures(TransformerMixin, BaseEstimator):
     """The density of each value under each class: one output column per input column and class.
 
-    `families` is "normal", "poisson", "lognormal", "exponential", "bernoulli" or "auto"; or a list
-    with one for each column; or a dict of them for only some columns.
+    Parameters
+    ----------
+    families : str, list or dict, default "normal"
+        "normal", "poisson", "lognormal", "exponential", "bernoulli" or "auto"; or a list with one for
+        each column; or a dict of them for only some columns.
 
+    Attributes
+    ----------
+    classes_ : ndarray
+    families_ : dict
+        The family that each column got.
+
+    Examples
+    --------
     >>> DensityFeatures("bernoulli").fit([[0], [1], [1], [1]], list("aabb")).transform([[1]]).tolist()
     [[0.5, 1.0]]
     """
@@ -52,15 +63,31 @@ class DensityFeatures(TransformerMixin, BaseEstimator):
         return dict(zip(header.names, families, strict=True))
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        data = Labelled.of(X, y, sample_weight)
+        """Fit each column's family to each class, by weighted moments.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+        y : array of shape (rows,)
+        sample_weight : array of shape (rows,), optional
+
+        Returns
+        -------
+        self
+        """
+        data = Arguments.of(X, y, sample_weight)
+        with data.using("cpu"):
+            return self._fit(data)
+
+    def _fit(self, data: Arguments) -> Self:
         header, families = data.header, self._by_column(data.header)
-        tables = data.tables(header.names)
+        tables, weight = data.resident(), data.labelling.weight
         target = learn_classes(tables, TARGET, None).in_sorted_order()
 
-        def encoded(own: list[Table]) -> Rows:
+        def encoded(own: list[Table]) -> LabelledRows:
             (table,) = own
-            weight = table.weights(WEIGHT if WEIGHT in table.names else None)
-            return Rows(_matrix(table, list(families)), target=target.encode(table, TARGET), weight=weight)
+            matrix = _matrix(table, list(families))
+            return LabelledRows.of(matrix, target.encode(table, TARGET), table.weights(weight))
 
         rows = tables.map(encoded)
         rows = rows.only(list(rows.results(len)))
@@ -78,6 +105,16 @@ class DensityFeatures(TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, X: Any) -> Any:
+        """Each value's density under each class.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+
+        Returns
+        -------
+        array of shape (rows, columns × classes)
+        """
         check_is_fitted(self)
         schema, fitted = self.schema_, self.densities_
 
@@ -89,10 +126,17 @@ class DensityFeatures(TransformerMixin, BaseEstimator):
         return lazy_or_now(X, transformed)
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The output columns, each named `COLUMN_density_CLASS`.
+
+        Parameters
+        ----------
+        input_features : list of str, optional
+            Names for the input columns.
+
+        Returns
+        -------
+        ndarray of str
+        """
         check_is_fitted(self)
-        inputs = self.schema_.inputs
-        spelt = dict(zip(inputs, inputs if input_features is None else input_features, strict=True))
-        return np.array(
-            [f"{spelt[name]}_density_{label}" for name in self.schema_.names for label in self.classes_],
-            object,
-        )
+        names = names_out(self.schema_, input_features)
+        return np.array([f"{name}_density_{label}" for name in names for label in self.classes_], object)

@@ -126,6 +126,13 @@ class Forest:
         value[self.order.leaves] = values
         return replace(self, value=value)
 
+    def raised_by(self, offsets: np.ndarray) -> "Forest":
+        """With a constant added to each output's margin, in its first tree."""
+        values, starts = self.leaf_values, self.order.leaf_starts
+        for output, tree in zip(*np.unique(self.output, return_index=True), strict=True):
+            values[starts[tree] : starts[tree + 1]] += offsets[output]
+        return self.with_leaf_values(values)
+
     def prefix(self, trees: int) -> "Forest":
         """The forest's first trees."""
         nodes = self.starts[min(trees, self.trees)]
@@ -138,6 +145,28 @@ class Forest:
         splits = self.order.splits
         gain = np.bincount(self.feature[splits], self.gain[splits], len(self.categorical))
         return gain / (gain.sum() or 1)
+
+    def directions(self, least_splits: int) -> np.ndarray:
+        """For each feature, 1 or -1 if it has that many splits and all keep that direction; else 0."""
+        order, features = self.order, len(self.categorical)
+        low, high = self.value.copy(), self.value.copy()  # of the leaves under each node
+        left, right, depth = self.root + self.left, self.root + self.right, order.depth[order.splits]
+        for level in range(depth.max(initial=-1), -1, -1):
+            at = order.splits[depth == level]
+            low[at], high[at] = (
+                np.minimum(low[left[at]], low[right[at]]),
+                np.maximum(high[left[at]], high[right[at]]),
+            )
+        at = order.splits
+        splits, rising, falling = (
+            np.bincount(self.feature[at], counted, features)
+            for counted in (None, high[left[at]] <= low[right[at]], low[left[at]] >= high[right[at]])
+        )
+        return (
+            ((rising == splits).astype(int) - (falling == splits))
+            * (splits >= least_splits)
+            * ~self.categorical
+        )
 
     def check(self) -> None:
         """Refuse a forest that would lead a kernel outside its arrays."""

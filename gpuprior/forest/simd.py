@@ -10,18 +10,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import config, njit, types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
 WIDTH = 64
 LANES = WIDTH // 4  # of float32 or int32
 PERMUTED = 2 * LANES  # the entries that one permute reads; tables end in this much padding
 
-_features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-CAN_PERMUTE = "+avx512f" in _features
+_features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+CAN_PERMUTE = bool(config.ENABLE_AVX) and "+avx512f" in _features
 
 # Without reference counts an array argument costs nothing, and no such function can allocate.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}

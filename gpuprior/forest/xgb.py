@@ -1,6 +1,7 @@
-"""Forests to and from XGBoost's JSON model format."""
+"""All that we read of XGBoost's own: its JSON model format, and the text of its errors."""
 
 import json
+import re
 from itertools import chain
 from typing import Any
 
@@ -21,6 +22,18 @@ _KEYS = {
     "cover": "sum_hessian",
 }
 _NO_PARENT = 2**31 - 1
+
+
+def first_line(error: Exception) -> str:
+    """XGBoost's message, without its clock, source file and stack."""
+    return re.sub(r"^\[[\d:]+\] \S+: ", "", str(error).strip().split("\n")[0])
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """XGBoost has one type for all its errors, so only their text can tell."""
+    return isinstance(error, MemoryError) or bool(
+        re.search("bad_alloc|out of memory|Memory allocation error", str(error))
+    )
 
 
 def learner_of(booster: xgboost.Booster) -> dict[str, Any]:

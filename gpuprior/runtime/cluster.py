@@ -11,13 +11,12 @@ from concurrent import futures
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import cycle, islice
+from itertools import compress, cycle, islice, repeat
 from typing import Any, TypeVar
 
 import cloudpickle
-import dask.array
+import dask
 import distributed
-import numpy as np
 from distributed.comm import get_address_host
 
 from gpuprior.errors import InputError, ResourceError
@@ -55,12 +54,6 @@ class Cluster(Runner):
     def __str__(self) -> str:
         return f"{self.workers} worker{'s' * (self.workers > 1)}"
 
-    @property
-    def tracker_host(self) -> str | None:
-        """XGBoost's tracker runs beside the scheduler. Left to guess, it would leave the loopback."""
-        host = get_address_host(self.client.scheduler.address)
-        return LOOPBACK if host in (LOOPBACK, "localhost") else None
-
     def _roll_call(self) -> list[str]:
         """The workers' addresses. A silent scheduler or worker is an error."""
         try:
@@ -92,9 +85,10 @@ class Cluster(Runner):
             raise ResourceError(f"The Dask cluster has had no workers for {self.timeout:g} s.")
         return workers
 
-    def result(self, future: Any, homes: Sequence[str] = ()) -> Any:
+    def result(self, pending: Any, homes: Sequence[str] = ()) -> Any:
+        """Of a future, or of a list of them."""
         try:
-            return self.watched(future.result, homes)
+            return self.watched(lambda: self.client.gather(pending), homes)
         except distributed.KilledWorker:
             raise ResourceError(
                 "One partition killed several workers in turn, probably for lack of memory."
@@ -102,8 +96,8 @@ class Cluster(Runner):
         except futures.CancelledError:
             raise ResourceError("The Dask scheduler has gone, or has cancelled the job.") from None
 
-    def watched(self, blocking: Callable[[], R], homes: Sequence[str], *, must_end: bool = False) -> R:
-        """Make a call that knows no timeout. If it `must_end`, it holds a lock that a retry needs."""
+    def watched(self, blocking: Callable[[], R], homes: Sequence[str]) -> R:
+        """Make a call that knows no timeout."""
         outcome: futures.Future[R] = futures.Future()
 
         def call() -> None:
@@ -115,11 +109,13 @@ class Cluster(Runner):
         threading.Thread(target=call, daemon=True).start()
         while not futures.wait([outcome], POLL).done:
             if lost := set(homes) - set(self._staffed()):
-                # XGBoost's survivors give up after one timeout at most.
-                if must_end and not futures.wait([outcome], 2 * self.timeout).done:
-                    raise ResourceError(f"XGBoost still waits for the lost worker at {lost.pop()}.")
                 raise WorkerLost(f"The worker at {lost.pop()} was lost.")
         return outcome.result()
+
+    def share(self, work: Callable[..., Any]) -> Any:
+        """As a task of its own, the work and all that it holds, a model say, reach each worker once."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # "Sending large graph"
+            return self.client.submit(pickle.loads, cloudpickle.dumps(work), pure=False)
 
     def device(self, asked: str) -> Device:
         if asked not in ("auto", "cuda"):
@@ -128,33 +124,33 @@ class Cluster(Runner):
         found = OnCluster(self, workers, workers).results(lambda _: device.choose(asked))
         return "cuda" if set(found) == {"cuda"} else "cpu"
 
-    def spread(self, items: Sequence[T], *, resident: bool = False) -> Partitions[T]:
+    def distribute(self, items: Sequence[T], *, resident: bool = False) -> Partitions[T]:
         return OnCluster(self, items, list(islice(cycle(self._staffed()), len(items))), resident)
 
     def adopt(self, delayed: Sequence[Any], *, resident: bool = False) -> Partitions[Any]:
         computed = self.client.compute(list(delayed))
         return (
-            self.spread(computed, resident=True)
+            self.distribute(computed, resident=True)
             if resident
             else OnCluster(self, computed, [""] * len(computed), False)
         )
 
-    def retrying(self, job: Callable[[], R]) -> R:
-        for attempt in range(1, ATTEMPTS + 1):
+    def retrying(self, attempt: Callable[[], R]) -> R:
+        for number in range(1, ATTEMPTS + 1):
             before = self._staffed(self.workers)
             self.workers = len(before)
             try:
-                return job()
+                return attempt()
             except Exception as error:
                 if isinstance(error, InputError | ResourceError) and not isinstance(error, WorkerLost):
                     raise
                 time.sleep(2 * POLL)  # XGBoost notices a death before the scheduler does
                 if set(before) <= set(self._roll_call()):
                     raise
-                if attempt < ATTEMPTS:
+                if number < ATTEMPTS:
                     log.warning(
                         "A worker was lost, so training starts again (attempt %d of %d).",
-                        attempt + 1,
+                        number + 1,
                         ATTEMPTS,
                     )
         raise ResourceError(
@@ -165,60 +161,70 @@ class Cluster(Runner):
 class OnCluster(Partitions[T]):
     """Futures, each with a home. Resident ones never leave it, so only sums travel."""
 
+    remote = True
+
     def __init__(
         self, cluster: Cluster, items: Sequence[Any], homes: Sequence[str], resident: bool = True
     ) -> None:
         super().__init__(items)
-        self.cluster, self.homes, self.resident = cluster, homes, resident
+        self._cluster, self._homes, self._resident = cluster, homes, resident
 
     def map(self, work: Callable[..., R], *each: Sequence[Any]) -> "OnCluster[R]":
-        client = self.cluster.client
-        # As a task of its own, the work and all that it holds, a model say, reach each worker once.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # "Sending large graph"
-            shared = client.submit(pickle.loads, cloudpickle.dumps(work), pure=False)
+        client, shared = self._cluster.client, self._cluster.share(work)
         made = [
             client.submit(
                 _apply,
                 shared,
                 *args,
                 workers=home or None,
-                allow_other_workers=bool(home) and not self.resident,
+                allow_other_workers=bool(home) and not self._resident,
                 pure=False,
             )
-            for home, *args in zip(self.homes, self.items, *each, strict=True)
+            for home, *args in zip(self._homes, self._items, *each, strict=True)
         ]
-        return OnCluster(self.cluster, made, self.homes, self.resident)
+        return OnCluster(self._cluster, made, self._homes, self._resident)
 
     def results(self, work: Callable[[T], R]) -> Iterator[R]:
-        pending = self.map(work).items[::-1]
+        pending = self.map(work)._items[::-1]
         while pending:
-            yield self.cluster.result(pending.pop(), self.homes if self.resident else ())
+            yield self._cluster.result(pending.pop(), self._homes if self._resident else ())
 
     def only(self, kept: Sequence[Any]) -> "OnCluster[T]":
         places = [at for at, keep in enumerate(kept) if keep]
         return OnCluster(
-            self.cluster, [self.items[at] for at in places], [self.homes[at] for at in places], self.resident
+            self._cluster,
+            [self._items[at] for at in places],
+            [self._homes[at] for at in places],
+            self._resident,
         )
 
     def joined(self, other: Partitions[T]) -> "OnCluster[T]":
-        return OnCluster(self.cluster, self.items + other.items, [*self.homes, *other.homes], self.resident)
+        assert isinstance(other, OnCluster)
+        return OnCluster(
+            self._cluster, self._items + other._items, [*self._homes, *other._homes], self._resident
+        )
 
     def pooled(self) -> "OnCluster[list[T]]":
-        return OnCluster(self.cluster, [self.items], self.homes[:1], self.resident)
+        return OnCluster(self._cluster, [self._items], self._homes[:1], self._resident)
 
-    def as_arrays(self) -> dict[str, Any]:
-        """Partitions that are dicts of float32 arrays, as one Dask array for each key."""
-        shapes = list(self.results(lambda arrays: {name: array.shape for name, array in arrays.items()}))  # type: ignore[attr-defined]
-        collections = {}
-        for name in shapes[0]:
-            chunks = self.map(lambda arrays, name=name: arrays[name]).items
-            collections[name] = dask.array.concatenate(
-                [
-                    dask.array.from_delayed(chunk, shape[name], np.float32)
-                    for chunk, shape in zip(chunks, shapes, strict=True)
-                ]
-            )
-        return collections
+    def in_step(self, work: Callable[[list[T]], R], anchors: Sequence[Any] | None = None) -> R:
+        from gpuprior.runtime import ring
+
+        cluster, anchored = self._cluster, compress(self._homes, anchors or repeat(True))
+        held: dict[str, list[Any]] = {home: [] for home in anchored}
+        for home, item in zip(self._homes, self._items, strict=True):
+            held[home if home in held else next(iter(held))].append(item)
+        first, hosts = next(iter(held)), set(map(get_address_host, held))
+        host = LOOPBACK if len(hosts) == 1 else get_address_host(first)
+        opening = cluster.client.submit(
+            ring.open_ring, len(held), host, cluster.timeout, workers=first, pure=False
+        )
+        address, shared = cluster.result(opening, self._homes), cluster.share(work)
+        members = [
+            cluster.client.submit(ring.take_part, address, rank, shared, items, workers=home, pure=False)
+            for rank, (home, items) in enumerate(held.items())
+        ]
+        return cluster.result(members, self._homes)[0]
 
 
 def current() -> Runner:

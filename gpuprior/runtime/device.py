@@ -122,7 +122,12 @@ def all_to_host(arrays: Mapping[K, Array]) -> dict[K, Any]:
 def move(array: Array, device: Device) -> Array:
     if device == "cpu":
         return to_host(array)
-    return _gpu().upload(array) if isinstance(array, np.ndarray) else arrays_on(device).asarray(array)
+    if isinstance(array, np.ndarray):
+        return _gpu().upload(array)
+    if array.device.id != current_gpu() and not array.flags.forc:
+        with array.device:  # only contiguous memory crosses between GPUs
+            array = array.copy()
+    return arrays_on(device).asarray(array)
 
 
 def staging(shape: tuple[int, ...], source: Device, target: Device) -> Array:

@@ -25,35 +25,45 @@ def merge(a: Any, b: Any) -> Any:
 class Partitions(Generic[T]):
     """Data in pieces. `map` leaves its results where they are; the others bring them back."""
 
-    cluster: Any = None
-    homes: Sequence[str] = ()
+    remote = False  # whether they are in other processes
 
     def __init__(self, items: Sequence[Any]) -> None:
-        self.items = list(items)
+        self._items = list(items)
 
     def __len__(self) -> int:
-        return len(self.items)
+        return len(self._items)
 
     def map(self, work: Callable[..., R], *each: Sequence[Any]) -> "Partitions[R]":
         """Apply `work` to every partition, with that partition's entry of each extra sequence."""
-        return Partitions(threads.each(lambda args: work(*args), list(zip(self.items, *each, strict=True))))
+        return Partitions(threads.each(lambda args: work(*args), list(zip(self._items, *each, strict=True))))
 
     def results(self, work: Callable[[T], R]) -> Iterator[R]:
         """The results in order, each as soon as it is ready."""
-        return map(work, self.items) if len(self) == 1 else threads.stream(work, self.items)
+        return map(work, self._items) if len(self) == 1 else threads.stream(work, self._items)
 
     def sum(self, work: Callable[[T], R]) -> R:
         return reduce(merge, self.results(work))
 
     def only(self, kept: Sequence[Any]) -> "Partitions[T]":
-        return Partitions([item for item, keep in zip(self.items, kept, strict=True) if keep])
+        return Partitions([item for item, keep in zip(self._items, kept, strict=True) if keep])
 
     def joined(self, other: "Partitions[T]") -> "Partitions[T]":
-        return Partitions(self.items + other.items)
+        return Partitions(self._items + other._items)
+
+    def paired(self, other: "Partitions[R]") -> "Partitions[tuple[T, R]]":
+        """Each partition with its like in `other`, which was mapped from the same ones."""
+        return self.map(lambda *pair: pair, other._items)
 
     def pooled(self) -> "Partitions[list[T]]":
         """One partition that lists them all, for a library that cannot work in pieces."""
-        return Partitions([self.items])
+        return Partitions([self._items])
+
+    def in_step(self, work: Callable[[list[T]], R], anchors: Sequence[Any] | None = None) -> R:
+        """Give each process all its partitions at once, with XGBoost's collective calls between them.
+
+        All must give the same result. A process with none of the `anchors` passes its partitions on.
+        """
+        return threads.afresh(lambda: work(self._items))
 
 
 class Runner:
@@ -68,7 +78,7 @@ class Runner:
     def device(self, asked: str) -> Device:
         return device.choose(asked)
 
-    def spread(self, items: Sequence[T], *, resident: bool = False) -> Partitions[T]:
+    def distribute(self, items: Sequence[T], *, resident: bool = False) -> Partitions[T]:
         """Share out items. What is made from `resident` ones stays on one worker between steps."""
         return Partitions(items)
 
@@ -76,6 +86,6 @@ class Runner:
         """The values of Dask's delayed objects."""
         return Partitions(delayed).map(lambda own: own.compute(scheduler="synchronous"))
 
-    def retrying(self, job: Callable[[], R]) -> R:
-        """Run a job on resident partitions, afresh if a worker is lost."""
-        return job()
+    def retrying(self, attempt: Callable[[], R]) -> R:
+        """Make an attempt on resident partitions, afresh if a worker is lost."""
+        return attempt()

@@ -97,10 +97,10 @@ def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
     Given the whole machine, every task starts at once: five on two cores then end together.
     """
-    share, stop = max(1, count() // len(items)), Event()
+    share, stop, outer = max(1, count() // len(items)), Event(), _stop.get()
 
     def run(item: T) -> R:
-        _stop.set(stop)
+        _stop.set(outer or stop)
         with limit(share):
             return work(item)
 
@@ -109,6 +109,11 @@ def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
             return list(pool.map(on_this_gpu(run), items))
         finally:
             stop.set()
+
+
+def afresh(work: Callable[[], R]) -> R:
+    """Run work that uses OpenMP on a new thread. In a forked child, the main one would wait for ever."""
+    return together(lambda _: work(), [None])[0]
 
 
 def abandoned() -> bool:

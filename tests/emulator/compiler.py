@@ -101,10 +101,10 @@ def stand_in_for_nvrtc(machine):
         from_jit = "-DCUPY_JIT_MODE" in options
         machine.counts.update(["compiles", *["compiles of ours"] * from_jit])
         (folder, includes), source = _workshop(), _as_cpp(source, from_jit)
+        built = _build(source, folder / f"{_digest(source)}.so", *includes, "-shared", "-x", "c++")
+        Library(built)  # if it cannot load, this raises here, and not within a call from C
         module = cupy.cuda.function.Module()
-        module.load(
-            bytes(_build(source, folder / f"{_digest(source)}.so", *includes, "-shared", "-x", "c++"))
-        )
+        module.load(bytes(built))
         return module
 
     def checked_launch(kernel, grid, block, args, *rest, launch=_JitRawKernel.__call__, **options):

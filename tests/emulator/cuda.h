@@ -77,10 +77,15 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 
-// CuPy's templates name these types, but nothing here computes with them.
+// CuPy's templates name this type, but nothing here computes with it.
 template <class T> struct complex { complex(T = 0, T = 0); T real() const; T imag() const; };
 namespace thrust { using ::complex; }
-struct float16 { float16(float = 0); operator float() const; };
+
+struct float16 {
+  _Float16 value;
+  float16(float given = 0) : value(given) {}
+  operator float() const { return value; }
+};
 
 #define CUPY_JIT_MODE
 #include <cupy/carray.cuh>

@@ -28,6 +28,8 @@ def _xgboost(cupy, machine):
         """A copy that the counts and CuPy's pool do not see, as they would not see XGBoost's own."""
         if not isinstance(array, cupy.ndarray):
             return array
+        if not array.size:
+            return np.empty(array.shape, array.dtype)
         span = array.itemsize + sum(
             (n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)
         )
@@ -46,6 +48,11 @@ def _xgboost(cupy, machine):
 
     xgboost.DataIter._next_wrapper = next_on_the_host
 
+    def set_info_on_the_host(matrix, set_info=xgboost.DMatrix.set_info, **fields):
+        set_info(matrix, **{name: unnoticed(own) for name, own in fields.items()})
+
+    xgboost.DMatrix.set_info = set_info_on_the_host
+
     def start_on_the_host(booster, params=None, *args, start=xgboost.Booster.__init__, **options):
         asked = dict(params or {}).get("device", "cpu")
         if machine.gpus and asked != "cpu":
@@ -57,6 +64,13 @@ def _xgboost(cupy, machine):
         device = getattr(booster, "emulated_device", "cpu")
         return save_config(booster).replace('"device":"cpu"', f'"device":"{device}"')
 
+    def predict_on_the_host(booster, rows, *args, predict=xgboost.Booster.inplace_predict, **options):
+        found = predict(
+            booster, unnoticed(rows), *args, **{name: unnoticed(own) for name, own in options.items()}
+        )
+        return cupy.asarray(found) if isinstance(rows, cupy.ndarray) else found
+
+    xgboost.Booster.inplace_predict = predict_on_the_host
     xgboost.Booster.__init__, xgboost.Booster.save_config = start_on_the_host, config_as_asked
 
 

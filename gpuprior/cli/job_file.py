@@ -1,0 +1,158 @@
+"""The job file: its sections, and reading it."""
+
+import os
+import tomllib
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import Field
+
+from gpuprior.data.dataset import Labelling
+from gpuprior.data.spelling import Dialect
+from gpuprior.errors import InputError
+from gpuprior.files.location import Location
+from gpuprior.method.costs import Costs
+from gpuprior.method.priors import Prior
+from gpuprior.method.rules import Rule
+from gpuprior.train.roles import Roles
+from gpuprior.train.settings import Section, Settings, Tuning
+
+
+class DataSection(Section):
+    train: str
+    target: str
+    test: str | None = None
+    score: str | None = None
+    validation: str | None = None
+    validation_sampled: bool | None = None
+    test_sampled: bool | None = None
+    positive: bool | int | float | str | None = None
+    features: list[str] | None = None
+    drop: list[str] = Field(default_factory=list)
+    categorical: list[str] = Field(default_factory=list)
+    weight: str | None = None
+    group: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    header: bool | None = None
+
+
+class ModelSection(Settings):
+    path: str
+    booster: str | None = None  # an XGBoost model to calibrate, in place of growing trees
+
+
+class RuleSection(Section):
+    when: dict[str, Any]
+    value: float | dict[str, float]
+    strength: float = Rule.strength
+
+
+class PriorSection(Section):
+    column: str | dict[str, str] | None = None
+    margin: str | dict[str, str] | None = None
+    exposure: str | None = None
+    negative_rate: float | None = None
+    rules: list[RuleSection] = Field(default_factory=list)
+
+
+class OutputSection(Section):
+    scores: str | None = None
+    report: str | None = None
+    keep: list[str] = Field(default_factory=list)
+
+
+class CostsFile(Section):
+    costs: dict[str, dict[str, Any]]
+
+
+class Job(Section):
+    data: DataSection
+    model: ModelSection
+    prior: PriorSection | None = None
+    densities: dict[str, str] = Field(default_factory=dict)
+    costs: dict[str, dict[str, Any]] | None = None
+    tune: Tuning | None = None
+    output: OutputSection = OutputSection()
+
+    @property
+    def roles(self) -> Roles:
+        data, prior = self.data, None
+        if self.prior:
+            rules = [Rule(**dict(rule)) for rule in self.prior.rules]
+            prior = Prior(**self.prior.model_dump(exclude={"rules"}), rules=rules)
+        costs = None if self.costs is None else Costs(self.costs)
+        return Roles(
+            Labelling(data.target, data.weight, data.group),
+            data.positive,
+            data.features,
+            data.drop,
+            data.categorical,
+            prior,
+            costs,
+            self.densities,
+        )
+
+    def dialect(self, flags: Dialect) -> Dialect:
+        """The command line's options, and the job's where those are silent."""
+        return Dialect(
+            **{key: getattr(self.data, key) if value is None else value for key, value in vars(flags).items()}
+        )
+
+
+_PATHS = {
+    "data": ("train", "test", "score", "validation"),
+    "model": ("path", "booster"),
+    "output": ("scores", "report"),
+}
+
+
+def _read_toml(where: Location) -> dict[str, Any]:
+    try:
+        return tomllib.loads(where.read().decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{where} is not UTF-8 text, which TOML must be. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{where} is not valid TOML: {error}") from None
+
+
+def read_costs(where: Location) -> Costs:
+    document = _read_toml(where)
+    if "costs" in document:  # a whole job file will do
+        document = {
+            key: value for key, value in document.items() if key == "costs" or key not in Job.model_fields
+        }
+    return Costs(CostsFile.checked(document, str(where)).costs)
+
+
+def read_job(where: Location, changes: Sequence[str] = ()) -> Job:
+    """`changes` are `section.key=value`. Paths come back resolved against the job file's folder."""
+    document = _read_toml(where)
+    for change in changes:
+        _apply(document, change)
+    for section, keys in _PATHS.items():
+        table = document.get(section)
+        for key in keys:
+            if isinstance(table, dict) and isinstance(path := table.get(key), str):
+                if not path.strip():
+                    raise InputError(f"{where}: {section}.{key} is empty.")
+                table[key] = path if "://" in path else (where.parent / os.path.expanduser(path)).url
+    return Job.checked(document, str(where))
+
+
+def _apply(document: dict[str, Any], change: str) -> None:
+    name, equals, text = change.partition("=")
+    *sections, key = name.strip().split(".")
+    if not equals or not sections:
+        raise InputError(f'--set takes section.key=value, as in model.max_depth=4, not "{change}".')
+    table = document
+    for section in sections:
+        table = table.setdefault(section, {})
+        if not isinstance(table, dict):
+            raise InputError(f'--set {name}: "{section}" is not a table.')
+    try:
+        table[key] = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:  # the shell has taken the quotes off a string
+        table[key] = text

@@ -1,0 +1,232 @@
+"""What a fitted `PriorClassifier` or `PriorRegressor` can do."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.exceptions import NotFittedError
+
+from gpuprior.data.frames import as_table, frame_like
+from gpuprior.estimators.arguments import Arguments, ScoredOnHost, lazy_or_now, names_out
+from gpuprior.evaluate.evaluation import Evaluation
+from gpuprior.evaluate.pipeline import evaluate
+from gpuprior.exchange import boosters
+from gpuprior.files.location import Location
+from gpuprior.forest import walk
+from gpuprior.method.costs import Costs, as_costs
+from gpuprior.method.rows import Rows
+from gpuprior.model import archive
+from gpuprior.model.description import describe
+from gpuprior.model.fitted import Model
+from gpuprior.runtime import threads
+from gpuprior.runtime.device import Array, choose
+from gpuprior.score.memory import Results, score
+
+
+class Fitted(ScoredOnHost, TransformerMixin, BaseEstimator):
+    device: str
+    n_jobs: int | None
+
+    def _holding(self, model: Model) -> Self:
+        self.model_, self.n_features_in_ = model, len(model.schema.inputs)
+        self.feature_importances_, self.tuning_ = model.importance_by_input(), list(model.history.tuning)
+        self.__dict__.pop("feature_names_in_", None)
+        if model.schema.named:
+            self.feature_names_in_ = np.array(model.schema.inputs, object)
+        if model.target.classes:
+            self.classes_ = np.array(model.target.sorted_classes)
+        return self
+
+    @property
+    def _model(self) -> Model:
+        if "model_" not in vars(self):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        return self.model_
+
+    def _score(
+        self,
+        X: Any,
+        work: Callable[[Rows], Results],
+        finish: Callable[[Any, Results], Any],
+        model: Model | None = None,
+        **options: bool,
+    ) -> Any:
+        own, device, n_jobs = model or self._model, self.device, self.n_jobs
+
+        def scored(block: Any) -> Any:
+            table, chosen = as_table(block), choose(device)
+            with threads.limit(n_jobs), table.using(chosen):
+                return finish(block, score(own, table, chosen, work, **options))
+
+        return lazy_or_now(X, scored)
+
+    def _by_rows(
+        self, X: Any, work: Callable[[Rows], Array], *, flat: bool = False, whole: bool = False
+    ) -> Any:
+        return self._score(
+            X,
+            lambda rows: {"": work(rows)},
+            lambda _, found: found[""][0] if flat else found[""].T,
+            whole=whole,
+        )
+
+    def predict_margin(self, X: Any) -> Any:
+        """Prior plus trees on the link scale, without variants.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+
+        Returns
+        -------
+        array of shape (rows,), or (rows, classes) for more than two
+            With two classes, the positive one's log-odds.
+        """
+        return self._by_rows(X, self._model.margin, flat=self._model.loss.outputs == 1)
+
+    def base_margin(self, X: Any) -> Any:
+        """The prior's margin, to give the booster of `to_xgboost`.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+
+        Returns
+        -------
+        array of shape (rows,), or (rows, classes) for more than two
+        """
+        return self._by_rows(X, self._model.prior.full_margin, flat=self._model.loss.outputs == 1)
+
+    def transform(self, X: Any) -> Any:
+        """What the trees see: the features, with categories as codes, and then any densities.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+
+        Returns
+        -------
+        float32 array of shape (rows, features)
+        """
+        model = self._model
+        return self._by_rows(X, lambda rows: model.features(rows.matrix).copy())
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The columns of `transform`.
+
+        Parameters
+        ----------
+        input_features : list of str, optional
+            Names for the input columns.
+
+        Returns
+        -------
+        ndarray of str
+        """
+        model = self._model
+        return np.array(model.names_of_features(names_out(model.schema, input_features)), object)
+
+    def apply(self, X: Any) -> Any:
+        """XGBoost's node number of each row's leaf.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+
+        Returns
+        -------
+        int32 array of shape (rows, trees)
+        """
+        model = self._model
+        return self._by_rows(
+            X, lambda rows: walk.leaf_numbers(model.forest, model.features(rows.matrix)), whole=True
+        )
+
+    def decide(self, X: Any, costs: Costs | None = None) -> Any:
+        """Probabilities, the prediction and, with costs, the action of least expected cost.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+            It also holds any columns that the costs name.
+        costs : Costs, optional
+            In place of the model's own.
+
+        Returns
+        -------
+        frame
+            Of X's kind, with `p_<class>`, `prediction`, `decision` and `expected_cost`.
+        """
+        model = self._model.with_costs(as_costs(costs))
+        decisions = model.decisions
+        return self._score(
+            X,
+            lambda rows: decisions.of(model.respond(rows), rows.costs),
+            lambda block, found: frame_like(block, found, decisions.labels),
+            model,
+            costs=True,
+        )
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        costs: Costs | None = None,
+        *,
+        sampled: bool | None = None,
+    ) -> Evaluation:
+        """Measure the model on labelled rows.
+
+        Parameters
+        ----------
+        X : array, frame or Dask collection
+        y : array of shape (rows,)
+        sample_weight : array of shape (rows,), optional
+        costs : Costs, optional
+            In place of the model's own.
+        sampled : bool, optional
+            For a model with a `negative_rate`: whether these rows, too, kept only that share of the
+            negatives. Unsaid, it is inferred if their share of positives leaves no doubt.
+
+        Returns
+        -------
+        dict
+            The metrics by name. It also has `figures()` and `report(path)`.
+        """
+        model, data = self._model.with_costs(as_costs(costs)), Arguments.of(X, y, sample_weight)
+        device = data.runner.device(self.device)
+        with threads.limit(self.n_jobs), data.using(device):
+            return evaluate(model, replace(data, sampled=sampled), device)
+
+    def inspect(self) -> dict[str, Any]:
+        """What the model needs and what it learnt.
+
+        Returns
+        -------
+        dict
+            As `gpuprior inspect --json` prints it.
+        """
+        return describe(self._model)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model file, which `gpuprior.load` and the command line both read.
+
+        Parameters
+        ----------
+        path : str or path
+            A local path or an fsspec URL.
+        """
+        archive.save(self._model, Location.of(path))
+
+    def to_xgboost(self) -> Any:
+        """The trees, with the calibration folded in and no variants. See `transform` and `base_margin`.
+
+        Returns
+        -------
+        xgboost.Booster
+        """
+        return boosters.to_booster(self._model)

@@ -1,0 +1,1 @@
+"""Evaluation: `pipeline.evaluate` adds up the metrics; the rest tell and draw them."""

@@ -1,0 +1,81 @@
+"""Scored rows as Parquet or CSV."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from gpuprior.data import spelling
+from gpuprior.errors import InputError
+
+FORMULA = r"^\s*([=@]|[-+].)|^[\t\r]"
+SIGNED_NUMBER = r"(?i)^\s*[-+]([\d.,]+(e[-+]?\d+)?%?|inf|infinity)\s*$"
+GROUP_ROWS = 1 << 16  # small batches are held back until a row group has this many
+GROUP_BYTES = 1 << 25  # or is this large
+
+
+class ParquetWriter:
+    def __init__(self, file: IO[bytes], schema: Any) -> None:
+        # Probabilities and ids have no repeats to find, and looking for them costs more than scoring.
+        floats = [field.name for field in schema if pa.types.is_floating(field.type)]
+        labels = [field.name for field in schema if not pa.types.is_primitive(field.type)]
+        compression = {name: "none" if name in floats else "snappy" for name in schema.names}
+        self.writer = pq.ParquetWriter(
+            file, schema, use_dictionary=labels, compression=compression, write_statistics=False
+        )
+        self.held: list[Any] = []
+
+    def write(self, table: Any) -> None:
+        self.held.append(table)
+        if sum(map(len, self.held)) >= GROUP_ROWS or sum(own.nbytes for own in self.held) >= GROUP_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.held:
+            self.writer.write_table(pa.concat_tables(self.held))
+            self.held = []
+
+
+@contextmanager
+def parquet_writer(file: IO[bytes], schema: Any) -> Iterator[ParquetWriter]:
+    writer = ParquetWriter(file, schema)
+    with writer.writer:
+        yield writer
+        writer.flush()
+
+
+def _escaped(column: Any) -> tuple[Any, int]:
+    """Text with an apostrophe before whatever a spreadsheet would run, and how many got one."""
+    risky = spelling.matches(column, FORMULA)
+    if risky.any():
+        risky = risky & ~spelling.matches(column, SIGNED_NUMBER)
+        column = pc.if_else(risky, pc.utf8_replace_slice(column, 0, 0, "'"), column)
+    return column, int(risky.sum())
+
+
+def as_csv(table: Any, *, header: bool = False) -> tuple[Any, int]:
+    """The rows, or else only the header, as CSV bytes, and how many cells were escaped."""
+    names, escaped = _escaped(pa.array(table.column_names)) if header else (pa.array(table.column_names), 0)
+    columns = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if isinstance(column.type, pa.BaseExtensionType):  # its stored number is not its value
+            column = pa.chunked_array([pa.array(column.to_pandas().astype("string"))])
+        kind = column.type
+        if not pa.types.is_primitive(kind) and not pa.types.is_decimal(kind):
+            try:
+                column, count = _escaped(column.cast(pa.string()).combine_chunks())
+            except pa.ArrowException:
+                raise InputError(
+                    f'The kept column "{name}" holds {kind}, which CSV cannot. Write Parquet.'
+                ) from None
+            escaped += count
+        columns.append(column)
+    sink = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(
+        pa.table(columns, names.to_pylist()), sink, pyarrow.csv.WriteOptions(include_header=header)
+    )
+    return sink.getvalue(), escaped

@@ -1,0 +1,1 @@
+"""The parts of a model, each written once for NumPy and CuPy."""

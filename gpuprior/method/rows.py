@@ -1,0 +1,86 @@
+"""Encoded rows: all that the method sees of the data. Each kind adds to the one before."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from gpuprior.runtime.device import Array, namespace
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """What scoring needs: arrays on one device, each of columns by rows. An unused one has no columns."""
+
+    matrix: Array  # the features, as float32
+    prior: Array  # its columns through the link, or its margins, or the number of its rule that holds
+    log_exposure: Array
+    costs: Array  # the columns that the costs name
+    sampling_offset: float  # added to the prior's margin where only some negatives were kept
+
+    def __len__(self) -> int:
+        return self.matrix.shape[1]
+
+    def __sizeof__(self) -> int:
+        return sum(array.nbytes for array in self._arrays().values())
+
+    def _arrays(self) -> dict[str, Array]:
+        return {name: value for name, value in vars(self).items() if name != "sampling_offset"}
+
+    @property
+    def xp(self) -> Any:
+        return namespace(self.matrix)
+
+    @property
+    def featureless(self) -> Self:
+        """The same rows, cheap to copy."""
+        return replace(self, matrix=self.matrix[:0].copy())
+
+    def where(self, mask: Array) -> Self:
+        if mask.all():
+            return self
+        at = self.xp.flatnonzero(mask)
+        return replace(self, **{name: array.take(at, axis=-1) for name, array in self._arrays().items()})
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledRows(Rows):
+    """What evaluation needs."""
+
+    target: Array  # a value, or a class's number
+    weight: Array
+    group: Array  # a uint64 hash of the group column, if there is one
+
+    @staticmethod
+    def of(matrix: Array, target: Array, weight: Array, group: Array = None) -> "LabelledRows":
+        """Rows with no prior and no costs."""
+        none = namespace(target).empty((0, len(target)), np.uint64)
+        return LabelledRows(matrix, none, none, none, 0.0, target, weight, none if group is None else group)
+
+
+@dataclass(frozen=True, eq=False)
+class FoldedRows(LabelledRows):
+    """What training needs."""
+
+    key: Array  # a seeded uint64 hash, shared by rows that must stay together
+    fold: Array
+
+    @staticmethod
+    def of_labelled(rows: LabelledRows, key: Array, fold: Array) -> "FoldedRows":
+        kept = vars(rows) | {"group": rows.group[:0].copy(), "key": key, "fold": fold.astype(np.int16)}
+        return FoldedRows(**kept)
+
+
+R = TypeVar("R", bound=Rows)
+
+
+def concatenate(parts: Sequence[R]) -> R:
+    first, *others = parts = [part for part in parts if len(part)] or parts[:1]
+    if not others:
+        return first
+    joined = {
+        name: first.xp.concatenate([getattr(part, name) for part in parts], axis=-1)
+        for name in first._arrays()
+    }
+    return replace(first, **joined)

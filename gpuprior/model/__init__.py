@@ -1,0 +1,1 @@
+"""The fitted model, its file, and what is told of it."""

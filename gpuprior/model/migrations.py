@@ -1,0 +1,26 @@
+"""From each released format's document to the next one's. Plain data in, plain data out."""
+
+from collections.abc import Callable
+from typing import Any
+
+Plain = dict[str, Any]
+
+
+def _renamed(table: Plain, **new_names: str) -> Plain:
+    return {new_names.get(key, key): value for key, value in dict(table).items()}
+
+
+def _from_1(document: Plain) -> Plain:
+    profiles = [_renamed(own, spread="robust_sd") for own in document["profiles"]]
+    history: Plain = _renamed(document["history"]) | {"recalibrations": []}
+    return _renamed(document, schema="columns") | {"profiles": profiles, "history": history}
+
+
+STEPS: dict[int, Callable[[Plain], Plain]] = {1: _from_1}
+FORMAT = len(STEPS) + 1
+
+
+def up_to_date(document: Plain, version: int) -> Plain:
+    for step in range(version, FORMAT):
+        document = STEPS[step](document)
+    return document

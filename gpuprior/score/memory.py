@@ -1,0 +1,50 @@
+"""Scoring rows that are in memory."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+
+from gpuprior.data.batches import Batching, within_memory
+from gpuprior.data.table import Table
+from gpuprior.errors import quoted
+from gpuprior.method.rows import Rows
+from gpuprior.model.fitted import Model
+from gpuprior.runtime.device import Array, Device, arrays_on, move
+
+log = logging.getLogger(__name__)
+
+Results = dict[str, Array]  # arrays whose last axis is the rows
+
+
+def score(
+    model: Model,
+    table: Table,
+    device: Device,
+    work: Callable[[Rows], Results],
+    *,
+    costs: bool = False,
+    whole: bool = False,
+) -> Results:
+    """Apply `work` to the encoded rows. The results are on the table's own side.
+
+    `whole` takes all the rows at once, for results that are too large to copy together.
+    """
+    needs = model.needs_to_decide if costs else model.needs
+    table = table.renamed(model.schema.align(table.names, table.named, needs, table.source))
+
+    def batch(own: Table) -> tuple[Results, np.ndarray]:
+        rows, unseen = model.encode(own, device, costs=costs)
+        return {name: move(array, table.device) for name, array in work(rows).items()}, unseen
+
+    batching = Batching(device, len(needs), model.row_bytes)
+    shares = batching.shared_out(table)
+    found = within_memory(batch, table) if whole or len(shares) == 1 else batching.each(batch, shares)
+    results, unseen = zip(*found, strict=True)
+    if (counts := sum(unseen[1:], unseen[0])).any():
+        names = [name for name, count in zip(model.schema.names, counts, strict=True) if count]
+        log.warning("%s unseen categories count as missing, in %s.", f"{counts.sum():,}", quoted(names))
+    if len(results) == 1:
+        return results[0]
+    xp = arrays_on(table.device)
+    return {name: xp.concatenate([own[name] for own in results], axis=-1) for name in results[0]}

@@ -1,1 +1,0 @@
-"""The steps of the method, each written once for NumPy and CuPy."""

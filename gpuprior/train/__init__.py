@@ -1,0 +1,1 @@
+"""Training: `pipeline.train` takes labelled rows to a model."""

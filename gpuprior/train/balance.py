@@ -1,0 +1,42 @@
+"""The last step of calibration: the predictions add up to what was observed.
+
+Boosting under a Tweedie loss, or of a rare class, falls short of the total. So does a mean of folds'
+margins. Unlike a slope, a total can be set from the training rows themselves.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpuprior.forest.moves import Link
+from gpuprior.method import priors
+from gpuprior.method.rows import LabelledRows
+from gpuprior.model.fitted import Model
+from gpuprior.runtime.device import to_host
+from gpuprior.runtime.partitions import Partitions
+from gpuprior.train.held_out import Member, as_evaluated
+
+IMBALANCE_SD = 0.15  # how far, on the log scale, a fit's total is expected to be off
+LEAST_ROWS = 10  # a total that fewer make up is not followed at all
+
+
+def balanced(members: list[Member], joint: Model, parts: Partitions[LabelledRows]) -> list[Member]:
+    """The members, all moved by what brings their `joint` model's totals to those of the rows."""
+    loss = joint.loss
+    if loss.link == Link.IDENTITY:
+        return members
+
+    def totals(own: LabelledRows) -> np.ndarray:
+        rows = as_evaluated(joint, own)
+        observed, expected = rows.weight * priors.observed(rows, loss), rows.weight * joint.respond(rows)
+        return to_host(rows.xp.stack([term.sum(axis=1) for term in (observed, observed**2, expected)]))
+
+    observed, squares, expected = parts.sum(totals)
+    with np.errstate(all="ignore"):
+        variance = squares / observed**2  # of the log of the total: one over its effective rows
+        trusted = IMBALANCE_SD**2 / (IMBALANCE_SD**2 + variance) * (1 - LEAST_ROWS * variance).clip(0)
+        offsets = np.nan_to_num(trusted * np.log(observed / expected), posinf=0, neginf=0)
+    offsets = np.diff(offsets) if loss.link == Link.LOGIT else offsets
+    return [
+        Member(own.split, replace(own.model, forest=own.model.forest.raised_by(offsets))) for own in members
+    ]

@@ -1,0 +1,86 @@
+"""What we rely on in other libraries beyond their promises. Each test fails when that changes."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xgboost
+from numba.core.errors import NumbaError
+
+from gpuprior.forest import simd
+from gpuprior.forest.xgb import first_line
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_every_library_that_we_import_is_declared():
+    def canonical(name):
+        return re.sub(r"[-_]+", "-", re.match(r"[\w-]+", name)[0]).lower()
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = set(map(canonical, project["dependencies"]))
+    nodes = [node for path in ROOT.glob("gpuprior/**/*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
+    foreign = {name.partition(".")[0] for name in modules} - {
+        *sys.stdlib_module_names,
+        "gpuprior",
+        "cupy",
+        "cupyx",
+    }
+    providers = metadata.packages_distributions()
+    assert len(foreign) > 10
+    assert [name for name in foreign if not declared & set(map(canonical, providers[name]))] == []
+
+
+def test_xgboosts_message_still_loses_its_clock_and_its_stack():
+    with pytest.raises(xgboost.core.XGBoostError) as caught:
+        xgboost.train({"objective": "no:such"}, xgboost.DMatrix(np.zeros((1, 1)), [1]), 1)
+    assert first_line(caught.value) == "Unknown objective function: `no:such`"
+
+
+def test_xgboost_still_says_when_it_is_out_of_memory():
+    script = """
+import resource, numpy as np, xgboost
+from gpuprior.forest.xgb import is_out_of_memory
+rows = xgboost.DMatrix(np.zeros((1 << 20, 1)), np.zeros(1 << 20), nthread=1)
+resource.setrlimit(resource.RLIMIT_AS, (64 << 30, 64 << 30))
+try:
+    xgboost.train({"objective": "multi:softprob", "num_class": 1 << 15, "base_score": 0.5}, rows, 1)
+except ValueError as error:
+    print(is_out_of_memory(error))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
+
+
+def test_numba_still_leaves_out_reference_counts_when_asked():
+    with pytest.raises(NumbaError, match="NRT"):
+        simd.inline(lambda: np.zeros(1))()
+
+
+def test_numba_still_names_a_cache_file_by_the_qualified_name():
+    """That is how a change to any of the forest's files makes its kernels stale."""
+
+    def unchanging():
+        return 1
+
+    kernel = simd.kernel(unchanging)
+    kernel()
+    assert list(Path(kernel.stats.cache_path).glob(f"*unchanging_{simd._SOURCES:08x}*"))
+
+
+@pytest.mark.xdist_group("cluster")
+def test_dask_still_tells_when_it_last_heard_from_each_worker():
+    from gpuprior.runtime.cluster import connect
+
+    with connect("local", 1, 60) as cluster:
+        (address,) = cluster._roll_call()
+        assert cluster._heard[address][0] == pytest.approx(
+            cluster.client.scheduler_info()["started"], abs=120
+        )
