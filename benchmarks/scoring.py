@@ -12,6 +12,7 @@ import gpuprior
 from benchmarks import models, rivals
 from benchmarks.timing import Result, agree, race
 from gpuprior.method import variants
+from gpuprior.method.rows import LabelledRows
 from gpuprior.runtime.device import arrays_on, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.train import preparation
@@ -30,7 +31,9 @@ def with_variants(setup, case):
     """Ten variants and costs on a forest as it is, so that the rival can score the same trees."""
     model, matrix = imported(setup, case, costs=COSTS), case.rows(np, 20_000).T
     profiles = preparation.profiles(
-        Partitions([matrix]), np.zeros(len(matrix)), model.model_.forest.categorical
+        Partitions([LabelledRows.of(matrix, matrix[0], matrix[0])]),
+        np.zeros(len(matrix)),
+        model.model_.forest.categorical,
     )
     model.model_ = replace(model.model_, profiles=profiles).with_variants(10)
     return model

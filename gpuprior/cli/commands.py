@@ -3,6 +3,7 @@
 import atexit
 import gc
 import json
+import logging
 import signal
 import sys
 from typing import Annotated
@@ -14,12 +15,16 @@ from gpuprior.cli import terminal
 from gpuprior.cli.options import (
     Changes,
     CostsFile,
+    FailOn,
     Input,
     JobFile,
     Json,
     ModelFile,
     Overwrite,
+    Sampled,
     Shared,
+    TargetColumn,
+    WeightColumn,
     with_shared,
 )
 from gpuprior.errors import CheckError, InputError, ResourceError
@@ -95,6 +100,11 @@ def score(
     ] = None,
     costs: CostsFile = None,
     variants: Annotated[int | None, typer.Option(help="Average over this many variants; 0 for none.")] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Score even if this column looks like a broken feed."),
+    ] = None,
+    fail_on: FailOn = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write probabilities and decisions for every row."""
@@ -102,10 +112,13 @@ def score(
     from gpuprior.files.location import Location, protect
     from gpuprior.files.sources import Source
 
+    models.check_fail_on(fail_on or (), ["shift"])
     protect(Location.of(out), [Location.of(path) for path in (model, costs) if path])
     fitted, rows = models.load(model, costs).with_variants(variants), Source.open(source, shared.dialect)
     with shared.runner() as runner:
-        models.score(fitted, rows, out, runner, models.device_for(runner, shared), keep or (), overwrite)
+        device = models.device_for(runner, shared)
+        summary = models.score(fitted, rows, out, runner, device, keep or (), allow or (), overwrite)
+    models.fail_on(fail_on or (), summary["verdicts"])
 
 
 @app.command()
@@ -117,39 +130,63 @@ def evaluate(
     costs: CostsFile = None,
     report: Annotated[str | None, typer.Option(metavar="FILE.html", help="Write the report here.")] = None,
     as_json: Json = False,
-    target: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The target, if not named as in training.")
+    by: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Also measure each segment of this column.")
     ] = None,
-    weight: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The weights, if not named as in training.")
-    ] = None,
-    sampled: Annotated[
-        bool | None,
+    against: Annotated[
+        str | None,
         typer.Option(
-            "--sampled/--not-sampled", help="Whether these rows kept only negative_rate of the negatives."
+            metavar="MODEL_OR_COLUMN", help="The incumbent: a model file, or a column of its scores."
         ),
     ] = None,
+    fail_on: FailOn = None,
+    target: TargetColumn = None,
+    weight: WeightColumn = None,
+    sampled: Sampled = None,
 ) -> None:
     """Measure a model on labelled rows."""
     from gpuprior.cli import models
+    from gpuprior.evaluate import pipeline
     from gpuprior.evaluate.evaluation import check_report_path
+    from gpuprior.evaluate.verdicts import NAMES
     from gpuprior.files.location import Location, protect
     from gpuprior.files.sources import Source
 
     fitted, rows = models.load(model, costs), Source.open(source, shared.dialect)
+    rival = models.rival(against, rows) if against else None
+    models.check_fail_on(fail_on or (), NAMES)
     if report:
-        protect(
-            check_report_path(Location.of(report)),
-            [Location.of(model), *(piece.file for piece in rows.files)],
-        )
+        read = [Location.of(path) for path in (model, costs, against) if path]
+        protect(check_report_path(Location.of(report)), [*read, *(piece.file for piece in rows.files)])
     with shared.runner() as runner:
-        result = models.evaluate(
-            fitted, rows, runner, models.device_for(runner, shared), target, weight, sampled
-        )
+        data = models.labelled(fitted, rows, runner, target, weight, sampled)
+        result = pipeline.evaluate(fitted, data, models.device_for(runner, shared), by or (), rival)
     terminal.say(json.dumps(result, indent=2) if as_json else terminal.evaluation(result))
     if report:
         result.report(report)
         (terminal.notice if as_json else terminal.say)(f"Report: {Location.of(report)}")
+    models.fail_on(fail_on or (), result["verdicts"])
+
+
+@app.command()
+@with_shared
+def calibrate(
+    shared: Shared,
+    model: ModelFile,
+    source: Input,
+    out: Annotated[str, typer.Option(metavar="NEW_MODEL", help="Where to write the new model.")],
+    target: TargetColumn = None,
+    weight: WeightColumn = None,
+    group: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Rows with one value stay in one fold.")
+    ] = None,
+    sampled: Sampled = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Refit a model's leaf values on later labelled rows, into a new file."""
+    from gpuprior.cli import jobs
+
+    jobs.calibrate(model, source, out, shared, (target, weight, sampled), group, overwrite)
 
 
 @app.command()
@@ -192,11 +229,11 @@ def main() -> None:
     try:
         app(prog_name="gpuprior")
     except (InputError, ResourceError) as fault:
-        terminal.notice(f"Error: {fault}")
+        terminal.notice(f"Error: {fault}", logging.ERROR)
         sys.exit(3 if isinstance(fault, CheckError) else 2 if isinstance(fault, InputError) else 1)
     except SystemExit as leaving:
         if leaving.code == 130:  # Typer's word for an interrupt
-            terminal.notice(
+            terminal.warning(
                 "Stopped. Scoring into a folder goes on from here if you run the same command again."
             )
             sys.exit(1)

@@ -62,6 +62,10 @@ class OutputSection(Section):
     scores: str | None = None
     report: str | None = None
     keep: list[str] = Field(default_factory=list)
+    by: list[str] = Field(default_factory=list)
+    against: str | None = None
+    fail_on: list[str] = Field(default_factory=list)
+    allow: list[str] = Field(default_factory=list)
 
 
 class CostsFile(Section):

@@ -12,7 +12,8 @@ from gpuprior.data.table import match_names, require
 from gpuprior.data.target import learn_classes
 from gpuprior.errors import InputError
 from gpuprior.evaluate.evaluation import Evaluation, check_report_path
-from gpuprior.evaluate.pipeline import out_of_fold
+from gpuprior.evaluate.pipeline import evaluate, out_of_fold
+from gpuprior.evaluate.verdicts import NAMES
 from gpuprior.exchange import boosters
 from gpuprior.files.dataset import FileDataset
 from gpuprior.files.location import Location, protect
@@ -28,6 +29,7 @@ from gpuprior.train.held_out import as_evaluated, by_fold
 from gpuprior.train.members import Trained
 from gpuprior.train.parameters import asked_device
 from gpuprior.train.roles import Roles
+from gpuprior.train.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ def _open_inputs(job: Job, job_file: Location, dialect: Dialect, *, whole: bool,
 
     if inputs.test:
         holds(inputs.test, [data.target], ", which is the target")
+        holds(inputs.test, output.by, ", which output.by names")
+    if (output.by or output.against) and not data.test:
+        raise InputError(f"{job_file}: output.by and output.against need data.test, the rows to measure.")
+    models.check_fail_on(output.fail_on, NAMES)
     if inputs.score:
         if not output.scores:
             raise InputError(f"{job_file}: data.score needs output.scores, the place to write to.")
@@ -109,6 +115,7 @@ def _out_of_fold(trained: Trained) -> Evaluation:
         )
     return out_of_fold(
         trained.model,
+        members[0].model,
         trained.rows,
         lambda rows: ((own, as_evaluated(own, held)) for own, held in by_fold(members, rows)),
     )
@@ -130,6 +137,10 @@ def carry_out(
     # A job that is run again replaces the scores that gpuprior left, as it does its model.
     overwrite |= output.scores is not None and run.summary_of(Location.of(output.scores)).exists()
     inputs = _open_inputs(job, where, job.dialect(shared.dialect), whole=whole, overwrite=overwrite)
+    # It is read before the training, which may replace its file.
+    rival = (
+        models.rival(output.against, inputs.test, where.parent) if output.against and inputs.test else None
+    )
     with shared.runner() as runner:
         device = models.device_for(runner, shared, asked_device(job.model, shared.device))
         began = time.perf_counter()
@@ -138,15 +149,51 @@ def carry_out(
         archive.save(model, model_file)
         terminal.say(terminal.training(describe(model), time.perf_counter() - began, model_file))
         if inputs.test:
-            result = models.evaluate(model, inputs.test, runner, device, sampled=job.data.test_sampled)
+            test = models.labelled(model, inputs.test, runner, sampled=job.data.test_sampled)
+            result = evaluate(model, test, device, output.by, rival)
             terminal.say("\n" + terminal.evaluation(result))
-        elif output.report and (whole or not job.data.test):
+        elif (output.report or set(output.fail_on) - {"shift"}) and (whole or not job.data.test):
             result = _out_of_fold(trained)
         del trained
         if result and output.report:
             result.report(output.report)
+            terminal.say(f"\nReport: {Location.of(output.report)}")
+        if result:  # a model that has failed scores nothing
+            models.fail_on(
+                [name for name in output.fail_on if inputs.test or name != "shift"], result["verdicts"]
+            )
         if inputs.score and output.scores:
             terminal.say("")
-            models.score(model, inputs.score, output.scores, runner, device, output.keep, overwrite)
-    if result and output.report:
-        terminal.say(f"\nReport: {Location.of(output.report)}")
+            summary = models.score(
+                model, inputs.score, output.scores, runner, device, output.keep, output.allow, overwrite
+            )
+            models.fail_on(output.fail_on, summary["verdicts"])
+
+
+def calibrate(
+    path: str,
+    rows: str,
+    out: str,
+    shared: Shared,
+    labelling: tuple[str | None, str | None, bool | None],
+    group: str | None,
+    overwrite: bool,
+) -> None:
+    """With the settings that trained it. `labelling` is the target, the weight, and whether sampled."""
+    model, source, where = models.load(path), Source.open(rows, shared.dialect), Location.of(out)
+    protect(where, [Location.of(path), *(piece.file for piece in source.files)])
+    if where.exists() and not overwrite:
+        raise InputError(f"{where} exists already. Pass --overwrite to replace it.")
+    # Its solver may need a GPU that is not here.
+    recorded = {
+        key: own
+        for key, own in model.history.settings.items()
+        if key in Settings.model_fields and key != "solver"
+    }
+    with shared.runner() as runner:
+        data, began = models.labelled(model, source, runner, *labelling), time.perf_counter()
+        data = replace(data, labelling=data.labelling._replace(group=group))
+        settings, device = Settings.checked(recorded, path), models.device_for(runner, shared)
+        model = pipeline.train(data, Roles(data.labelling), settings, runner, device, start=model).model
+    archive.save(model, where)
+    terminal.say(terminal.recalibration(describe(model), time.perf_counter() - began, where))

@@ -2,21 +2,22 @@
 
 import json
 import logging
+import os
 from collections.abc import Sequence
+from typing import Any
 
 from gpuprior.cli import terminal
 from gpuprior.cli.options import Shared
 from gpuprior.data.dataset import TARGET, Labelling
-from gpuprior.data.profile import shift_notices
 from gpuprior.data.table import match_names
-from gpuprior.errors import InputError, quoted
-from gpuprior.evaluate import pipeline
-from gpuprior.evaluate.evaluation import Evaluation
+from gpuprior.errors import CheckError, InputError, nearest, quoted
+from gpuprior.evaluate.rival import Rival
 from gpuprior.files.dataset import FileDataset
 from gpuprior.files.location import Location, protect
 from gpuprior.files.sources import Source
 from gpuprior.model import archive
 from gpuprior.model.fitted import Model
+from gpuprior.model.watch import NOT_CHECKED, shift_notices
 from gpuprior.runtime.device import Device, gpu_fault
 from gpuprior.runtime.partitions import Runner
 from gpuprior.score import run
@@ -50,40 +51,74 @@ def score(
     runner: Runner,
     device: Device,
     keep: Sequence[str],
+    allow: Sequence[str],
     overwrite: bool,
-) -> None:
+) -> dict[str, Any]:
     where = Location.of(out)
     with terminal.progress(source.rows) as advance:
         summary = run.score(
-            model, source, where, runner, device, keep=keep, overwrite=overwrite, advance=advance
+            model, source, where, runner, device, keep=keep, allow=allow, overwrite=overwrite, advance=advance
         )
     for line in shift_notices(summary["columns"]):
-        terminal.notice(line)
+        terminal.warning(line)
+    if not model.distributions:
+        terminal.notice(NOT_CHECKED)
     if unseen := {
         name: round(own["unseen"] * summary["rows"])
         for name, own in summary["columns"].items()
         if own["unseen"]
     }:
-        terminal.notice(f"{sum(unseen.values()):,} unseen categories count as missing, in {quoted(unseen)}.")
+        terminal.warning(f"{sum(unseen.values()):,} unseen categories count as missing, in {quoted(unseen)}.")
     if count := summary["rows_without_prior"]:
-        terminal.notice(f"{count:,} rows have a missing prior, and start from the base rate.")
+        terminal.warning(f"{count:,} rows have a missing prior, and start from the base rate.")
     if count := summary["cells_escaped"]:
-        terminal.notice(
+        terminal.warning(
             f"{count:,} cells that a spreadsheet would run as formulas were escaped with a leading "
             "apostrophe."
         )
     terminal.say(terminal.scoring(summary, where, run.summary_of(where)))
+    return summary
 
 
-def evaluate(
+def check_fail_on(names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f'There is no verdict "{name}" to fail on here. {nearest(name, known)}')
+
+
+def fail_on(names: Sequence[str], verdicts: dict[str, Any]) -> None:
+    asked = {name: verdicts[name] for name in names if name in verdicts}
+    for name, own in asked.items():
+        if own["good"] is None:
+            terminal.warning(f'The verdict "{name}" neither passed nor failed. {own["text"]}')
+    if failed := [
+        f'The verdict "{name}" is false. {own["text"]}' for name, own in asked.items() if own["good"] is False
+    ]:
+        raise CheckError(" ".join(failed))
+
+
+def rival(given: str, source: Source, folder: Location | None = None) -> Rival:
+    """A column of the rows, or else a model file. A job's paths are from its `folder`."""
+    if given in match_names(source.names, (given,)):
+        return Rival(f'the column "{given}"', given)
+    where = folder / os.path.expanduser(given) if folder and "://" not in given else Location.of(given)
+    if not where.exists():
+        raise InputError(
+            f'"{given}" is neither a model file nor a column of {source.where}. '
+            f"{nearest(given, source.names)}"
+        )
+    return Rival(str(where), archive.load(where))
+
+
+def labelled(
     model: Model,
     source: Source,
     runner: Runner,
-    device: Device,
     target: str | None = None,
     weight: str | None = None,
     sampled: bool | None = None,
-) -> Evaluation:
+) -> FileDataset:
+    """Rows whose target and weights go by training's names, unless these are given."""
     target = target or model.target.column
     if target == TARGET:
         raise InputError("This model was trained on a target without a name. Name the column with --target.")
@@ -93,7 +128,7 @@ def evaluate(
             log.warning(
                 '%s lacks the weight column "%s", so every row counts the same.', source.where, model.weight
             )
-    return pipeline.evaluate(model, FileDataset(source, Labelling(target, weight), runner, sampled), device)
+    return FileDataset(source, Labelling(target, weight), runner, sampled)
 
 
 def export(path: str, out: str, overwrite: bool) -> None:
@@ -110,9 +145,9 @@ def export(path: str, out: str, overwrite: bool) -> None:
     beside.write(json.dumps(boosters.companion(model), indent=2).encode())
     where.write(bytes(boosters.to_booster(model).save_raw(form)))
     if model.prior.needs:
-        terminal.notice(
+        terminal.warning(
             "This model has a prior. Without it as base_margin, XGBoost predicts wrongly and does not warn."
         )
     if model.variants:
-        terminal.notice("Variants are not exported, so XGBoost's probabilities will differ a little.")
+        terminal.warning("Variants are not exported, so XGBoost's probabilities will differ a little.")
     terminal.say(f"XGBoost model: {where}\nVocabulary and prior: {beside}")

@@ -27,6 +27,21 @@ CostsFile = Annotated[
     str | None, typer.Option("--costs", metavar="FILE", help="TOML costs to use in place of the model's.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace finished output.")]
+FailOn = Annotated[
+    list[str] | None, typer.Option("--fail-on", metavar="NAME", help="Exit with 3 if this verdict is false.")
+]
+TargetColumn = Annotated[
+    str | None, typer.Option("--target", metavar="COLUMN", help="The target, if not named as in training.")
+]
+WeightColumn = Annotated[
+    str | None, typer.Option("--weight", metavar="COLUMN", help="The weights, if not named as in training.")
+]
+Sampled = Annotated[
+    bool | None,
+    typer.Option(
+        "--sampled/--not-sampled", help="Whether these rows kept only negative_rate of the negatives."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

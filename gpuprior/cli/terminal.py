@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any
 
 from gpuprior.errors import printable
@@ -15,13 +16,25 @@ def say(text: str) -> None:
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def notice(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+def notice(text: str, level: int = logging.INFO) -> None:
+    """On standard error. Where that is a log and not a terminal, each line has its time and its level."""
+    stamp = f"{datetime.now().astimezone():%Y-%m-%dT%H:%M:%S%z} {logging.getLevelName(level)} "
+    lines = printable(text).splitlines()
+    print(
+        *(lines if sys.stderr.isatty() else (stamp + line for line in lines)),
+        sep="\n",
+        file=sys.stderr,
+        flush=True,
+    )
+
+
+def warning(text: str) -> None:
+    notice(text, logging.WARNING)
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        notice(record.getMessage())
+        notice(record.getMessage(), record.levelno)
 
 
 def show_notices() -> None:
@@ -134,6 +147,23 @@ def training(model: dict[str, Any], seconds: float, path: object) -> str:
     )
 
 
+def recalibration(model: dict[str, Any], seconds: float, path: object) -> str:
+    found = model["recalibrations"][-1]
+    losses = dict(
+        zip(
+            ("before", "after"),
+            (found["held_out"][key] for key in ("trees", list(found["held_out"])[-1])),
+            strict=True,
+        )
+    )
+    lines = [
+        (f"held-out {'log loss' if model['classes'] else 'deviance'}", losses),
+        ("slope", found["slope"]),
+        ("model", str(path)),
+    ]
+    return f"Calibrated on {found['rows']:,} rows in {seconds:.1f} s\n{table(lines, '  ')}"
+
+
 def description(model: dict[str, Any]) -> str:
     facts = [
         (key, model[key]) for key in ("task", "target", "classes", "positive") if model[key] not in (None, [])
@@ -154,26 +184,35 @@ def description(model: dict[str, Any]) -> str:
 
 
 def evaluation(result: Any) -> str:
-    printed = (
-        "log_loss",
-        "normalised_entropy",
-        "brier",
-        "auc",
-        "calibration_error",
-        "rmse",
-        "deviance",
-        "observed_over_expected",
-        "total_cost",
-        "savings",
-    )
-    metrics = table([(key.replace("_", " "), result[key]) for key in printed if key in result], "  ")
-    return "\n".join(
-        [
-            f"Evaluated {result['rows']:,} rows of {result.source}",
-            metrics,
-            *(line for _, line in result.verdict()),
-        ]
-    )
+    ranking = "auc", "gini", "ks", "average_precision"
+    fit = "log_loss", "normalised_entropy", "brier", "rmse", "deviance"
+    keys = [key for key in (*fit, *ranking, "calibration_error", "observed_over_expected") if key in result]
+    keys += [
+        key
+        for key in ("total_cost", "savings_over_prior" if "prior_cost" in result else "savings")
+        if key in result
+    ]
+
+    def interval(key: str) -> str:
+        return " to ".join(map(_cell, result["intervals"].get(key, ())))
+
+    rival = result.get("against")
+    rows = [
+        (key.replace("_", " "), result[key], interval(key), *([rival[key]] if rival else [])) for key in keys
+    ]
+    lines = [
+        f"Evaluated {result['rows']:,} rows of {result.source}",
+        table([("", "", "95% interval", *([rival["name"]] if rival else [])), *rows], "  "),
+    ]
+    brief = [
+        key
+        for key in ("log_loss", "deviance", "gini", "observed_over_expected", "total_cost")
+        if key in result
+    ]
+    for column, segments in result.get("by", {}).items():
+        rows = [(label, own["rows"], *(own[key] for key in brief)) for label, own in segments.items()]
+        lines += ["", table([(column, "rows", *(key.replace("_", " ") for key in brief)), *rows], "  ")]
+    return "\n".join([*lines, "", *(own["text"] for own in result.checked)])
 
 
 def scoring(summary: dict[str, Any], out: object, record: object) -> str:

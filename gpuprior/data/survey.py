@@ -70,7 +70,7 @@ class Census:
         return "category" if meant_as_text else "number"
 
 
-def _census(table: Table, name: str) -> Census:
+def census_of(table: Table, name: str) -> Census:
     storage = table.storage(name)
     if storage == "number":
         numbers = table.numbers(name)
@@ -203,7 +203,7 @@ def learn_features(
     source: str,
 ) -> tuple[Feature, ...]:
     """A feature for each usable column. Empty columns and ids are left out unless `insisted` on."""
-    census = _per_column(tables, names, _census)
+    census = _per_column(tables, names, census_of)
     kinds = {
         name: "category" if name in categorical else found.kind if found.values else "number"
         for name, found in census.items()
@@ -270,10 +270,15 @@ def _category(tables: Partitions[list[Table]], name: str, distinct: int) -> Feat
     return Feature(name, "category", vocabulary)
 
 
-def _measure(name: str, kind: Any, extent: Extent, source: str) -> Feature:
+def date_format_of(name: str, extent: Extent, source: str) -> str | None:
     if extent.formats == ():
         raise InputError(f'{source}: the files spell the dates in column "{name}" in different ways.')
     form = extent.formats[0] if extent.formats else None
     if form and extent.unclear:
         refuse_ambiguous_dates(source, name, form)
+    return form
+
+
+def _measure(name: str, kind: Any, extent: Extent, source: str) -> Feature:
+    form = date_format_of(name, extent, source)
     return Feature(name, kind, origin=extent.origin, capped=extent.infinite, date_format=form)

@@ -21,12 +21,15 @@ from gpuprior.errors import InputError
 from gpuprior.runtime.device import Device, device_of, to_host, using
 from gpuprior.runtime.partitions import Partitions, Runner
 
+AGAINST = "(against)"
+
 
 @dataclass(frozen=True)
 class Arguments:
     """X with its target, weights and groups as further columns, in memory or in Dask."""
 
     header: Table  # X's own columns; for Dask, with no rows
+    apart: tuple[str, ...]  # the names under which the other arguments join them
     labelling: Labelling
     runner: Runner
     items: list[Any]
@@ -35,10 +38,12 @@ class Arguments:
     name: str = "X"
 
     @classmethod
-    def of(cls, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> "Arguments":
+    def of(
+        cls, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, against: Any = None
+    ) -> "Arguments":
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
-        given = {TARGET: _flat(y), WEIGHT: sample_weight, GROUP: groups}
+        given = {TARGET: _flat(y), WEIGHT: sample_weight, GROUP: groups, AGAINST: against}
         extras = {name: column for name, column in given.items() if column is not None}
         labelling = Labelling(TARGET, *(name if name in extras else None for name in (WEIGHT, GROUP)))
         if library_of(X) == "dask":
@@ -47,6 +52,7 @@ class Arguments:
 
             return cls(
                 _header(collections.empty_like(X)),
+                tuple(extras),
                 labelling,
                 cluster.current(),
                 collections.delayed_tables(X, extras),
@@ -59,7 +65,7 @@ class Arguments:
             )
         for name, column in extras.items():
             table = table.with_column(name, as_column(column, name))
-        return cls(header, labelling, Runner(), [[table]], False)
+        return cls(header, tuple(extras), labelling, Runner(), [[table]], False)
 
     def using(self, device: Device) -> AbstractContextManager[None]:
         """Work on the GPU that holds X. A cluster's workers have their own."""
@@ -67,7 +73,7 @@ class Arguments:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return *self.header.names, *self.labelling.names
+        return *self.header.names, *self.apart
 
     @property
     def named(self) -> bool:

@@ -103,14 +103,13 @@ class CostSensitiveClassifier(Wrapper):
         self.variants_ = None
         if self.moved_ and settings.variants:
             matrix = self._matrix(table)
-            self.profiles_ = preparation.profiles(
-                Partitions([matrix]), np.zeros(len(matrix)), [False] * len(matrix)
-            )
+            parts = Partitions[LabelledRows]([replace(rows, matrix=matrix)])
+            self.profiles_ = preparation.profiles(parts, np.zeros(len(matrix)), [False] * len(matrix))
             held_out = partial(self._held_out, X, sample_weight is not None)
             self.variants_ = smoothing.choose_variants(
                 settings,
                 np.argsort(self.moved_).tolist(),
-                Partitions([replace(rows, matrix=matrix)]),
+                parts,
                 held_out,
                 SCALES,
             )

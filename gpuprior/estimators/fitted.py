@@ -1,7 +1,7 @@
 """What a fitted `PriorClassifier` or `PriorRegressor` can do."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -10,9 +10,17 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
 from gpuprior.data.frames import as_table, frame_like
-from gpuprior.estimators.arguments import Arguments, ScoredOnHost, lazy_or_now, names_out
+from gpuprior.estimators.arguments import (
+    AGAINST,
+    Arguments,
+    ScoredOnHost,
+    column_names,
+    lazy_or_now,
+    names_out,
+)
 from gpuprior.evaluate.evaluation import Evaluation
 from gpuprior.evaluate.pipeline import evaluate
+from gpuprior.evaluate.rival import Rival
 from gpuprior.exchange import boosters
 from gpuprior.files.location import Location
 from gpuprior.forest import walk
@@ -177,6 +185,8 @@ class Fitted(ScoredOnHost, TransformerMixin, BaseEstimator):
         sample_weight: Any = None,
         costs: Costs | None = None,
         *,
+        by: Sequence[str | int] = (),
+        against: Any = None,
         sampled: bool | None = None,
     ) -> Evaluation:
         """Measure the model on labelled rows.
@@ -188,6 +198,11 @@ class Fitted(ScoredOnHost, TransformerMixin, BaseEstimator):
         sample_weight : array of shape (rows,), optional
         costs : Costs, optional
             In place of the model's own.
+        by : list of str or int, optional
+            Columns of X by which to measure too: a date by month, a number of many values by decile.
+        against : estimator, str or array of shape (rows,), optional
+            The incumbent: a fitted gpuprior model, or its probabilities of the positive class or
+            expected values, as a column of X or on their own.
         sampled : bool, optional
             For a model with a `negative_rate`: whether these rows, too, kept only that share of the
             negatives. Unsaid, it is inferred if their share of positives leaves no doubt.
@@ -197,10 +212,18 @@ class Fitted(ScoredOnHost, TransformerMixin, BaseEstimator):
         dict
             The metrics by name. It also has `figures()` and `report(path)`.
         """
-        model, data = self._model.with_costs(as_costs(costs)), Arguments.of(X, y, sample_weight)
-        device = data.runner.device(self.device)
+        rival, scores = None, None
+        if isinstance(against, Fitted):
+            rival = Rival("the incumbent", against._model)
+        elif isinstance(against, str | int):
+            rival = Rival(f'the column "{against}"', str(against).strip())
+        elif against is not None:
+            rival, scores = Rival("the incumbent", AGAINST), against
+        data = Arguments.of(X, y, sample_weight, against=scores)
+        model, device = self._model.with_costs(as_costs(costs)), data.runner.device(self.device)
+        by = column_names([by] if isinstance(by, str) else by or (), data.header, "by")
         with threads.limit(self.n_jobs), data.using(device):
-            return evaluate(model, replace(data, sampled=sampled), device)
+            return evaluate(model, replace(data, sampled=sampled), device, by, rival)
 
     def inspect(self) -> dict[str, Any]:
         """What the model needs and what it learnt.

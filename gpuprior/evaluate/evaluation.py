@@ -1,5 +1,6 @@
 """What `evaluate` returns: its findings, and the way to their plots and their page."""
 
+import html
 import os
 from typing import Any
 
@@ -28,6 +29,13 @@ class Evaluation(Findings):
         from gpuprior.evaluate import plots  # Matplotlib takes longer to import than most evaluations
 
         return plots.figures(self)
+
+    def _repr_html_(self) -> str:
+        """In a notebook, the report, in a frame that keeps its styles to itself."""
+        from gpuprior.evaluate import page
+
+        text = html.escape(page.render(self, self.figures()))
+        return f'<iframe sandbox srcdoc="{text}" style="width: 100%; height: 45rem; border: 0"></iframe>'
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page.

@@ -1,24 +1,13 @@
 """The report: one HTML page that needs nothing else."""
 
-import base64
-import io
-import warnings
 from importlib import resources
 from typing import Any
 
 import jinja2
-import matplotlib as mpl
 
-from gpuprior.evaluate.findings import Findings, amount
-
-
-def _data_url(figure: Any) -> str:
-    image = io.BytesIO()
-    # Text stays text, so the reader's browser finds the glyphs that Matplotlib's font lacks.
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gpuprior"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
-        figure.savefig(image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+import gpuprior
+from gpuprior.evaluate.findings import Findings
+from gpuprior.evaluate.verdicts import amount
 
 
 def render(result: Findings, figures: dict[str, Any]) -> str:
@@ -27,6 +16,7 @@ def render(result: Findings, figures: dict[str, Any]) -> str:
     )
     environment.filters["amount"] = lambda value: "none" if value is None else amount(value)
     environment.filters["percent"] = lambda value: "none" if value is None else f"{value:.1%}"
+    environment.globals["version"] = gpuprior.__version__
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    images = {name: _data_url(figure) for name, figure in figures.items()}
+    images = {name: figure.data_url() for name, figure in figures.items()}
     return template.render(result=result, model=result.model, images=images)

@@ -1,69 +1,161 @@
-"""Evaluating: score labelled rows stage by stage, and add up the tallies."""
+"""Evaluating: score labelled rows stage by stage, and add up their sums."""
 
-from collections.abc import Callable, Iterable
-from functools import reduce
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from operator import add
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from gpuprior.data import profile
+import numpy as np
+
+from gpuprior.data import segments
 from gpuprior.data.batches import Batching
 from gpuprior.data.dataset import Dataset
+from gpuprior.data.segments import Segmenting
 from gpuprior.data.table import Table
-from gpuprior.errors import InputError
-from gpuprior.evaluate import metrics
+from gpuprior.errors import MOST_SEGMENTS, InputError
+from gpuprior.evaluate import metrics, rival, sums, verdicts
 from gpuprior.evaluate.evaluation import Evaluation
+from gpuprior.evaluate.reliance import Sample
+from gpuprior.evaluate.rival import Rival
 from gpuprior.method import sampling
 from gpuprior.method.rows import LabelledRows
 from gpuprior.model import labelled
-from gpuprior.model.description import describe
 from gpuprior.model.fitted import Model
-from gpuprior.runtime.device import Device
+from gpuprior.model.watch import Watch, shift_verdict
+from gpuprior.runtime.device import Array, Device, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.runtime.tally import Tally
 
 T = TypeVar("T")
 
-RESPONSES = 12  # arrays of a response's size that a batch holds at once: the stages', and the metrics'
+RESPONSES = 16  # arrays of a response's size that a batch holds at once: the stages', and the sums' terms
 
 
-def _tally(model: Model, rows: LabelledRows) -> Tally:
-    if not len(rows):
-        return Tally()
-    return metrics.tally(rows, model.stages(rows), model.loss, model.prior, model.costs)
-
-
-def evaluate(model: Model, data: Dataset, device: Device) -> Evaluation:
-    sampled = labelled.is_sample(model, data)
-    labelling, (rename, columns) = data.labelling, labelled.columns_for(model, data)
+def evaluate(
+    model: Model, data: Dataset, device: Device, by: Sequence[str] = (), against: Rival | None = None
+) -> Evaluation:
+    by, watch, labelling, named = list(dict.fromkeys(by)), Watch(model), data.labelling, data.named
+    if against:
+        against.check(model)
+    rename, columns = labelled.columns_for(model, data, (*by, *(against.needs if against else ())))
+    sampled = labelled.is_sample(model, data, rename)
+    passing = partial(data.streamed, rename, tuple(by), Batching("cpu", len(by)))
+    cuts = segments.learn(passing, by, model.schema.features, data.name)
     batching = Batching(device, len(columns), model.row_bytes + RESPONSES * model.response_bytes)
 
     def batch(table: Table) -> Tally:
-        rows, unseen, unexposed = labelled.encode(model, table, labelling, device)
-        rows = sampling.as_population(sampling.as_sample(rows, model.prior)) if sampled else rows
-        shifts = profile.count_shifts(rows.matrix, unseen, model.profiles)
-        return _tally(model, rows) + Tally(rows=len(table), unexposed=unexposed, shifts=shifts)
+        rows, unseen, unexposed, kept = labelled.encode(model, table, labelling, device)
+        found = Tally(rows=len(table), unexposed=unexposed)
+        if not len(rows):
+            return found
+        as_given = sampling.as_sample(rows, model.prior) if sampled else rows
+        rows = sampling.as_population(as_given)
+        stages = model.stages(rows)
+        found += _of_rows(model, rows, stages, int(table.positions[0]))
+        found["columns"] = watch.observe(as_given, list(stages.values())[-1], unseen)
+        for own in cuts:
+            found[f"by {own.feature.name}"] = _by_segment(model, rows, stages, own, table, to_host(kept))
+        if against:
+            theirs = against.respond(model, table, named, labelling.names, device)[:, kept]
+            found["against"] = rival.paired(model, rows, stages, theirs)
+        return found
 
-    sums = data.streamed(rename, columns, batching).sum(lambda own: reduce(add, batching.each(batch, own)))
-    labelled.refuse_unexposed(sums["unexposed"], model)
-    return _finish(model, sums, data.name)
+    def added(total: Tally, more: Tally) -> Tally:
+        total += more
+        for name in by:
+            _check_segments(name, len(total.get(f"by {name}", ())))
+        return total
+
+    total = data.streamed(rename, columns, batching).sum(lambda own: reduce(added, batching.each(batch, own)))
+    labelled.refuse_unexposed(total["unexposed"], model)
+    return _finish(model, model, added(total, Tally()), data.name, by, against)
 
 
 def out_of_fold(
-    model: Model, parts: Partitions[T], held_out: Callable[[T], Iterable[tuple[Model, LabelledRows]]]
+    model: Model,
+    first: Model,
+    parts: Partitions[T],
+    held_out: Callable[[T], Iterable[tuple[Model, LabelledRows]]],
 ) -> Evaluation:
-    """Judge each training row by the one fold's trees that never saw it."""
-    sums = parts.sum(lambda rows: reduce(add, (_tally(*own) for own in held_out(rows))))
-    return _finish(model, sums + Tally(rows=sums["weighed"]), "the training data, each held out in its fold")
+    """Judge each training row by the fold that never saw it. `first` is the first fold's model."""
 
+    def partition(part: T) -> Tally:
+        each = [
+            _of_rows(own, rows, own.stages(rows), 0) if len(rows) else Tally() for own, rows in held_out(part)
+        ]
+        for later in each[1:]:
+            later.pop("sample", None)
+        return reduce(add, each)
 
-def _finish(model: Model, sums: Tally, source: str) -> Evaluation:
-    if "weight" not in sums:
-        raise InputError(f"{source} has no rows to evaluate, or their weights or exposures are all zero.")
-    actions = list(map(str, model.costs.actions)) if model.costs else []
-    found = metrics.finish(sums, model.loss, list(map(str, model.target.classes)), actions)
-    columns = (
-        profile.describe_shifts(sums["shifts"], sums["weighed"], model.schema.names, model.profiles)
-        if "shifts" in sums
-        else {}
+    total = parts.sum(partition)
+    return _finish(
+        model, first, total + Tally(rows=total["weighed"]), "the training data, each held out in its fold"
     )
-    return Evaluation(found, sums, describe(model), columns, source)
+
+
+def _of_rows(model: Model, rows: LabelledRows, stages: dict[str, Array], seed: int) -> Tally:
+    sample = Sample.of(rows, np.random.default_rng(seed).random(len(rows)))
+    return sums.of(model, rows, stages) + Tally(sample=sample)
+
+
+def _check_segments(name: str, count: int) -> None:
+    if count > MOST_SEGMENTS:
+        raise InputError(
+            f'Column "{name}" has more than {MOST_SEGMENTS} values, which is too many to evaluate by.'
+        )
+
+
+def _by_segment(
+    model: Model,
+    rows: LabelledRows,
+    stages: dict[str, Array],
+    cut: Segmenting,
+    table: Table,
+    kept: np.ndarray,
+) -> Tally:
+    labels, places = cut.of(table)
+    places, bare, found = places[kept], rows.featureless, Tally()
+    judged = {stage: own for stage, own in stages.items() if stage in ("base rate", "prior")} | {
+        "model": list(stages.values())[-1]
+    }
+    order, counts = np.argsort(places, kind="stable"), np.bincount(places, minlength=len(labels))
+    _check_segments(cut.feature.name, int(np.count_nonzero(counts)))
+    for label, own in zip(labels, np.split(order, counts.cumsum()[:-1]), strict=True):
+        if len(own):
+            at = rows.xp.asarray(own)
+            its_stages = {stage: response[:, at] for stage, response in judged.items()}
+            found[label] = sums.of(model, bare.at(at), its_stages, sums.SEGMENT) + Tally(rows=len(own))
+    return found
+
+
+def _finish(
+    model: Model,
+    sampled_by: Model,
+    total: Tally,
+    source: str,
+    by: Sequence[str] = (),
+    against: Rival | None = None,
+) -> Evaluation:
+    if "weight" not in total:
+        raise InputError(f"{source} has no rows to evaluate, or their weights or exposures are all zero.")
+
+    def judged(own: Tally) -> dict[str, Any]:
+        tests = verdicts.skill, verdicts.calibration, verdicts.prior, verdicts.savings
+        return metrics.finish(own, model) | {"verdicts": {test.__name__: test(own, model) for test in tests}}
+
+    found, observed = judged(total), total.get("columns")
+    found["columns"] = Watch(model).describe(observed) if observed else {}
+    found["verdicts"] |= {
+        "shift": shift_verdict(model, observed, found["columns"])
+        if observed
+        else verdicts.verdict(None, "Drift is not checked: these are the training rows."),
+        "against": verdicts.against(total, total.get("against"), model, against.name if against else ""),
+    }
+    if by:
+        found["by"] = {
+            name: {label: judged(own) for (_, label), own in sorted(total[f"by {name}"].items())}
+            for name in by
+        }
+    if against:
+        found["against"] = rival.finish(total["against"], total, model, against.name)
+    return Evaluation(found, total, model, sampled_by, source)

@@ -1,20 +1,45 @@
 """An evaluation's plots. Users' text is drawn as it is, never as mathematics."""
 
+import base64
+import io
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import matplotlib as mpl
+import matplotlib.figure
 import numpy as np
-from matplotlib.figure import Figure
 
 from gpuprior.errors import printable
 from gpuprior.evaluate.findings import Findings
-from gpuprior.evaluate.metrics import SPREAD_BINS, deciles
+from gpuprior.evaluate.metrics import deciles
+from gpuprior.evaluate.sums import SPREAD_BINS
 
 BLUE, GREY, ORANGE = "#1f5fa8", "#9aa3ad", "#d9822b"
 _SIDES = (("before", "before calibration", ORANGE), ("after", "after calibration", BLUE))
 
 
-def figures(result: Findings) -> dict[str, Figure]:
+class Figure(matplotlib.figure.Figure):
+    """One that a notebook shows by itself, with or without pyplot."""
+
+    def data_url(self) -> str:
+        image = io.BytesIO()
+        # Text stays text, so the reader's browser finds the glyphs that Matplotlib's font lacks.
+        with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "gpuprior"}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+            self.savefig(image, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+    def _repr_html_(self) -> str:
+        return f'<img src="{self.data_url()}">'
+
+
+class Figures(dict[str, Figure]):
+    def _repr_html_(self) -> str:
+        return "".join(own._repr_html_() for own in self.values())
+
+
+def figures(result: Findings) -> Figures:
     stages, model = result["loss_by_stage"], result.model
     drawn = {"stages": _bars(stages, result.loss_name, best=list(stages)[-1])}
     if model["classes"]:
@@ -33,20 +58,25 @@ def figures(result: Findings) -> dict[str, Figure]:
         costs = {
             f'always "{result["best_constant_action"]}"': result["best_constant_cost"],
             "most probable class": result["most_probable_class_cost"],
-            "least expected cost": result["total_cost"],
+            **({"the prior alone": result["prior_cost"]} if "prior_cost" in result else {}),
+            **({"the incumbent": result["against"]["total_cost"]} if "against" in result else {}),
+            "this model": result["total_cost"],
         }
         drawn["costs"] = _bars(
             costs,
             "total cost",
-            best="least expected cost",
+            best="this model",
             form="{:,.0f}" if max(map(abs, costs.values())) > 100 else "{:.3g}",
         )
-    drawn["importance"] = _bars(
-        dict(list(model["importance"].items())[:12]), "share of the gain in training", form="{:.1%}"
-    )
+    if result.reliance:
+        most = dict(list(result.reliance.items())[:12])
+        drawn["importance"] = _bars(most, f"rise in {result.loss_name} when shuffled", form="{:.2%}")
+    for column, segments in result.get("by", {}).items():
+        if all("observed_over_expected" in own["intervals"] for own in segments.values()):
+            drawn[f"by {column}"] = _by_segment(segments)
     if model["tuning"]:
         drawn["tuning"] = _tuning(model["tuning"])
-    return drawn
+    return Figures(drawn)
 
 
 def _axes(height: float, x: str, y: str = "") -> tuple[Figure, Any]:
@@ -72,7 +102,9 @@ def _bars(values: Mapping[str, float], unit: str, best: str | None = None, form:
         color=[BLUE if best in (name, None) else GREY for name in values],
     )
     axes.bar_label(bars, fmt=form, padding=3)
-    axes.margins(x=0.25)
+    low, high = min(0.0, *values.values()), max(0.0, *values.values())
+    room = 0.45 * (high - low) or 1.0  # for the labels
+    axes.set_xlim(low - room * (low < 0), high + room * (high > 0 or not low))
     axes.set_xticks([])
     axes.spines["bottom"].set_visible(False)
     _label_rows(axes, list(values), 36)
@@ -120,6 +152,17 @@ def _spread(result: Findings, subject: str) -> Figure:
             linewidth=1.5,
         )
     axes.legend(frameon=False)
+    return figure
+
+
+def _by_segment(segments: dict[str, dict[str, Any]]) -> Figure:
+    figure, axes = _axes(0.8 + 0.22 * len(segments), "observed over expected")
+    for at, own in enumerate(segments.values()):
+        colour = ORANGE if own["verdicts"]["calibration"]["good"] is False else BLUE
+        axes.plot(own["intervals"]["observed_over_expected"], [at, at], color=colour)
+        axes.plot(own["observed_over_expected"], at, "o", color=colour, markersize=4)
+    axes.axvline(1, linestyle=":", color=GREY, zorder=0)
+    _label_rows(axes, list(segments), 30)
     return figure
 
 

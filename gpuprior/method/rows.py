@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from gpuprior.runtime.device import Array, namespace
+from gpuprior.runtime.device import Array, all_to_host, namespace
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,10 +38,16 @@ class Rows:
         return replace(self, matrix=self.matrix[:0].copy())
 
     def where(self, mask: Array) -> Self:
-        if mask.all():
-            return self
-        at = self.xp.flatnonzero(mask)
-        return replace(self, **{name: array.take(at, axis=-1) for name, array in self._arrays().items()})
+        return self if mask.all() else self.at(self.xp.flatnonzero(mask))
+
+    def at(self, places: Array) -> Self:
+        def taken(array: Array) -> Array:  # `take` would first copy all of an array in any other order
+            return array.take(places, axis=-1) if array.flags.c_contiguous else array.T.take(places, axis=0).T
+
+        return replace(self, **{name: taken(array) for name, array in self._arrays().items()})
+
+    def on_host(self) -> Self:
+        return replace(self, **all_to_host(self._arrays()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -154,6 +154,9 @@ def _check(model: Model) -> None:
         <= MOST_COLUMNS,
         "inputs": set(model.schema.names) <= set(model.schema.inputs),
         "profiles": len(model.profiles) == features or not (model.profiles or noise),
+        "distributions": all(
+            own.cuts is None or len(own.shares) == len(own.cuts) + 2 for own in model.distributions
+        ),
         "densities": all(
             0 <= own.feature < features and len(own.means) == len(own.variances) == classes
             for own in model.densities

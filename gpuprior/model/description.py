@@ -1,10 +1,12 @@
 """What a model needs and what it learnt, as plain data: for `inspect` and for the report."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from gpuprior.model import archive
 from gpuprior.model.fitted import Model
 
 
@@ -36,6 +38,7 @@ def describe(model: Model) -> dict[str, Any]:
     ]
     costs = model.costs
     return {
+        "sha256": archive.identity(model),
         "task": model.loss.task,
         "target": model.target.column,
         "classes": list(classes[model.target.sorted_order]),
@@ -70,6 +73,7 @@ def describe(model: Model) -> dict[str, Any]:
         if costs
         else None,
         "held_out_loss": history.held_out,
+        "settings": json.loads(json.dumps(history.settings, default=str)),
         "recalibrations": [asdict(own) for own in history.recalibrations],
         "monotone_constraints": dict(history.settings.get("xgb_params") or {}).get("monotone_constraints")
         or None,

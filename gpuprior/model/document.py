@@ -4,15 +4,16 @@ These classes are the format. The model's own classes may change freely, as long
 `read` still lead from one to the other.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from gpuprior.data.profile import Profile
 from gpuprior.data.schema import Feature, Schema
 from gpuprior.data.target import Target
 from gpuprior.method.costs import CostTable
 from gpuprior.method.densities import Density
+from gpuprior.method.drift import Distribution
 from gpuprior.method.losses import Loss
 from gpuprior.method.priors import FittedPrior
 from gpuprior.method.rules import Belief, Condition
@@ -99,6 +100,15 @@ class _Profile(_Part):
     whole: bool
 
 
+class _Distribution(_Part):
+    name: str
+    role: Literal["feature", "prior", "exposure", "cost", "score"]
+    cuts: _Numbers | None
+    shares: Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], Field(min_length=1)]
+    rows: Annotated[int, Field(ge=1)]
+    commonest: Annotated[float, Field(gt=0, le=1)]
+
+
 class _Variants(_Part):
     scale: float
     noise: tuple[_Numbers, ...]
@@ -135,6 +145,7 @@ class Document(_Part):
     prior: _Prior
     densities: tuple[_Density, ...]
     profiles: tuple[_Profile, ...]
+    distributions: tuple[_Distribution, ...]
     variants: _Variants | None
     costs: _Costs | None
     weight: str | None
@@ -151,6 +162,7 @@ _CLASSES: dict[type, Any] = {
     _Prior: FittedPrior,
     _Density: Density,
     _Profile: Profile,
+    _Distribution: Distribution,
     _Variants: Variants,
     _Costs: CostTable,
     _Recalibration: Recalibration,

@@ -21,6 +21,7 @@ from gpuprior.method import variants as nearby
 from gpuprior.method.costs import Costs, CostTable
 from gpuprior.method.decisions import Decisions
 from gpuprior.method.densities import Density
+from gpuprior.method.drift import Distribution
 from gpuprior.method.losses import Loss
 from gpuprior.method.priors import FittedPrior
 from gpuprior.method.rows import Rows
@@ -63,6 +64,7 @@ class Model:
     raw_values: np.ndarray | None = None  # the leaf values before calibration
     densities: tuple[Density, ...] = ()
     profiles: tuple[Profile, ...] = ()
+    distributions: tuple[Distribution, ...] = ()
     variants: Variants | None = None
     costs: CostTable | None = None
     weight: str | None = None

@@ -21,15 +21,20 @@ class Encoded(NamedTuple):
     rows: LabelledRows
     unseen: np.ndarray  # each feature's count of unseen labels
     unexposed: int  # rows that have events but no exposure
+    kept: Array  # which of the table's rows these are
 
 
-def columns_for(model: Model, data: Dataset) -> tuple[Rename, tuple[str, ...]]:
+def columns_for(model: Model, data: Dataset, more: tuple[str, ...] = ()) -> tuple[Rename, tuple[str, ...]]:
     """How to give the dataset the model's names, and which of those to read."""
-    schema, named, columns = model.schema, data.named, (*model.needs_to_decide, *data.labelling.names)
+    schema, named, columns = (
+        model.schema,
+        data.named,
+        tuple(dict.fromkeys((*model.needs_to_decide, *data.labelling.names, *more))),
+    )
     return lambda names, source: schema.align(names, named, columns, source), columns
 
 
-def is_sample(model: Model, data: Dataset) -> bool:
+def is_sample(model: Model, data: Dataset, rename: Rename) -> bool:
     """Whether rows other than the training ones kept only the model's `negative_rate` of the negatives."""
     if model.prior.negative_rate == 1:
         if data.sampled:
@@ -46,7 +51,7 @@ def is_sample(model: Model, data: Dataset) -> bool:
         )
         return np.sum(list(each), axis=0)
 
-    parts = data.streamed(columns_for(model, data)[0], labelling.names, Batching("cpu", len(labelling.names)))
+    parts = data.streamed(rename, labelling.names, Batching("cpu", len(labelling.names)))
     return sampling.infer(parts.sum(evidence), model.prior, data.name)
 
 
@@ -67,7 +72,7 @@ def encode(model: Model, table: Table, labelling: Labelling, device: Device) -> 
     if model.prior.exposure:
         exposed = labelled.log_exposure[0] > -np.inf
         counted, unexposed = counted & exposed, int((counted & ~exposed & (labelled.target > 0)).sum())
-    return Encoded(labelled.where(counted), unseen, unexposed)
+    return Encoded(labelled.where(counted), unseen, unexposed, counted)
 
 
 def refuse_unexposed(count: int, model: Model) -> None:

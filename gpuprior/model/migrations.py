@@ -13,7 +13,11 @@ def _renamed(table: Plain, **new_names: str) -> Plain:
 def _from_1(document: Plain) -> Plain:
     profiles = [_renamed(own, spread="robust_sd") for own in document["profiles"]]
     history: Plain = _renamed(document["history"]) | {"recalibrations": []}
-    return _renamed(document, schema="columns") | {"profiles": profiles, "history": history}
+    return _renamed(document, schema="columns") | {
+        "profiles": profiles,
+        "history": history,
+        "distributions": [],
+    }
 
 
 STEPS: dict[int, Callable[[Plain], Plain]] = {1: _from_1}

@@ -3,6 +3,6 @@
 from typing import Any
 
 
-class Tally(dict[str, Any]):
+class Tally(dict[Any, Any]):
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally({name: self.get(name, 0) + other.get(name, 0) for name in self | other})
+        return Tally(self | other | {name: self[name] + other[name] for name in self if name in other})

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable
+from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from gpuprior.data.table import Table
 from gpuprior.errors import quoted
 from gpuprior.method.rows import Rows
 from gpuprior.model.fitted import Model
+from gpuprior.model.watch import LEAST_ROWS, Observed, Watch
 from gpuprior.runtime.device import Array, Device, arrays_on, move
 
 log = logging.getLogger(__name__)
@@ -33,17 +36,23 @@ def score(
     needs = model.needs_to_decide if costs else model.needs
     table = table.renamed(model.schema.align(table.names, table.named, needs, table.source))
 
-    def batch(own: Table) -> tuple[Results, np.ndarray]:
+    watch = Watch(model, costs) if len(table) >= LEAST_ROWS and model.profiles else None
+
+    def batch(own: Table) -> tuple[Results, np.ndarray, Observed | None]:
         rows, unseen = model.encode(own, device, costs=costs)
-        return {name: move(array, table.device) for name, array in work(rows).items()}, unseen
+        suspect = watch.observe(rows, rows.matrix[:1], unseen) if watch and watch.suspects(rows) else None
+        return {name: move(array, table.device) for name, array in work(rows).items()}, unseen, suspect
 
     batching = Batching(device, len(needs), model.row_bytes)
     shares = batching.shared_out(table)
     found = within_memory(batch, table) if whole or len(shares) == 1 else batching.each(batch, shares)
-    results, unseen = zip(*found, strict=True)
+    results, unseen, observed = zip(*found, strict=True)
     if (counts := sum(unseen[1:], unseen[0])).any():
         names = [name for name, count in zip(model.schema.names, counts, strict=True) if count]
         log.warning("%s unseen categories count as missing, in %s.", f"{counts.sum():,}", quoted(names))
+    if watch and all(observed):
+        for name, how in watch.broken(reduce(add, observed)):
+            log.warning('This looks like a broken feed: column "%s" %s.', name, how)
     if len(results) == 1:
         return results[0]
     xp = arrays_on(table.device)

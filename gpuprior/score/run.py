@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,14 +11,15 @@ from hashlib import sha256
 from operator import add
 from typing import Any
 
-from gpuprior.data import profile
-from gpuprior.errors import InputError, ResourceError
+from gpuprior.data.table import match_names, require
+from gpuprior.errors import CheckError, InputError, ResourceError
 from gpuprior.files import writers
 from gpuprior.files.folder import SUCCESS, SUMMARY, Folder
 from gpuprior.files.location import Location, protect
 from gpuprior.files.sources import Piece, Source
 from gpuprior.model import archive
 from gpuprior.model.fitted import Model
+from gpuprior.model.watch import shift_verdict
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import Device
 from gpuprior.runtime.partitions import Runner
@@ -65,6 +67,7 @@ def score(
     device: Device,
     *,
     keep: Sequence[str] = (),
+    allow: Sequence[str] = (),
     overwrite: bool = False,
     advance: Advance = lambda rows: None,
 ) -> dict[str, Any]:
@@ -73,6 +76,22 @@ def score(
     check_output(out, source, overwrite=overwrite)
     scorer, source = scorer_for(model, source, keep, device)
     recipe = _recipe(scorer, source)
+    read = tuple(own.name for own in scorer.watch.columns[:-1])
+    allowed = match_names(tuple(name.strip() for name in allow), read)
+    require([*read, *model.needs], allowed, "The model", ", which is to be allowed")
+
+    def verified(counts: Counts) -> Counts:
+        if source.rows not in (None, counts.rows) or not source.unchanged():
+            raise InputError(
+                f"{source.where} changed while it was being scored. Run again once it is at rest."
+            )
+        if broken := {name: how for name, how in scorer.watch.broken(counts.columns) if name not in allowed}:
+            raise CheckError(
+                f"{source.where} looks like a broken feed, so its scores are not kept. "
+                + " ".join(f'Column "{name}" {how}.' for name, how in list(broken.items())[:5])
+                + f" If that is right, pass {' '.join(f'--allow {shlex.quote(name)}' for name in broken)}."
+            )
+        return counts
 
     def summarise(counts: Counts, reused: int) -> dict[str, Any]:
         seconds = time.perf_counter() - began
@@ -88,7 +107,7 @@ def score(
         return summary
 
     if is_file(out) and not runner.remote:
-        return summarise(_write_file(out, scorer.schema, scorer.scored(source.files), source, advance), 0)
+        return summarise(_write_file(out, scorer.schema, scorer.scored(source.files), verified, advance), 0)
 
     # Workers cannot share one file, so they write parts beside it, which are then joined.
     partitions = source.partitions(wanted=PARTS, least_rows=LEAST_PART_ROWS)
@@ -96,10 +115,10 @@ def score(
     with folder.claimed(overwrite=overwrite):
         parts, reused = _complete(folder, scorer, partitions, runner, advance)
         if is_file(out):
-            counts = _write_file(out, scorer.schema, _read_parts(folder, parts), source, lambda rows: None)
+            counts = _write_file(out, scorer.schema, _read_parts(folder, parts), verified, lambda rows: None)
             folder.discard()
             return summarise(counts, reused)
-        summary = summarise(_verified(reduce(add, parts), source), reused)
+        summary = summarise(verified(reduce(add, parts)), reused)
         folder.close()
         return summary
 
@@ -134,17 +153,15 @@ def _recipe(scorer: Scorer, source: Source) -> dict[str, str]:
     return {"model": archive.identity(replace(model, costs=None, variants=None)), **digests}
 
 
-def _verified(counts: Counts, source: Source) -> Counts:
-    if source.rows not in (None, counts.rows) or not source.unchanged():
-        raise InputError(f"{source.where} changed while it was being scored. Run again once it is at rest.")
-    return counts
-
-
 def _write_file(
-    out: Location, schema: Any, batches: Iterable[tuple[Any, Counts | None]], source: Source, advance: Advance
+    out: Location,
+    schema: Any,
+    batches: Iterable[tuple[Any, Counts | None]],
+    verified: Callable[[Counts], Counts],
+    advance: Advance,
 ) -> Counts:
     def copy(batches: Iterable[tuple[Any, Counts | None]], write: Callable[[Any], Any]) -> Counts:
-        return _verified(_drain(batches, write, advance), source)
+        return verified(_drain(batches, write, advance))
 
     def as_text(batch: tuple[Any, Counts | None]) -> tuple[Any, Counts | None]:
         text, escaped = writers.as_csv(batch[0])
@@ -201,6 +218,8 @@ def _read_parts(folder: Folder, counts: list[Counts]) -> Iterator[tuple[Any, Cou
 def _summary(scorer: Scorer, source: Source, recipe: dict[str, str], counts: Counts) -> dict[str, Any]:
     model = scorer.model
     choices = next(reversed(model.decisions.labels.values()), ())
+    columns = scorer.watch.describe(counts.columns)
+    unknown = counts.columns.columns[len(model.schema.features)].counts[-1] if model.prior.columns else 0
     return {
         "model": {"sha256": archive.identity(model), "variants": len(model.moves.steps) - 1},
         "input": {"path": source.where.url, "files": len(source.files), "fingerprint": recipe["input"]},
@@ -208,7 +227,8 @@ def _summary(scorer: Scorer, source: Source, recipe: dict[str, str], counts: Cou
         "decisions" if model.costs else "predictions": dict(
             zip(map(str, choices), counts.decisions.tolist(), strict=True)
         ),
-        "rows_without_prior": counts.without_prior,
+        "rows_without_prior": int(unknown),
         "cells_escaped": counts.escaped,
-        "columns": profile.describe_shifts(counts.shifts, counts.rows, model.schema.names, model.profiles),
+        "columns": columns,
+        "verdicts": {"shift": shift_verdict(model, counts.columns, columns)},
     }

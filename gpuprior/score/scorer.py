@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from gpuprior.data.batches import Batching
@@ -12,7 +14,8 @@ from gpuprior.data.table import Table, match_names, require
 from gpuprior.errors import InputError, quoted
 from gpuprior.files.sources import Piece, Reading, Source
 from gpuprior.model.fitted import Model
-from gpuprior.runtime.device import Device
+from gpuprior.model.watch import Watch
+from gpuprior.runtime.device import Device, all_to_host
 from gpuprior.score.counts import Counts
 
 
@@ -25,11 +28,20 @@ class Scorer:
     kept: tuple[str, ...]  # under the names that the tables give them
     schema: Any  # of the output: the kept columns, then the results
 
+    @cached_property
+    def watch(self) -> Watch:
+        return Watch(self.model)
+
     def _score(self, table: Table) -> tuple[Any, Counts]:
         model = self.model
         rows, unseen = model.encode(table, self.device, costs=True)
-        results = model.decisions.of(model.respond(rows), rows.costs)
-        counts, scored = Counts.of(model, rows, unseen, results), to_arrow(results, model.decisions.labels)
+        response, labels = model.respond(rows), model.decisions.labels
+        results = all_to_host(model.decisions.of(response, rows.costs))
+        outcomes = [np.bincount(results[name], minlength=len(own)) for name, own in list(labels.items())[-1:]]
+        counts = Counts(
+            self.watch.observe(rows, response, unseen), outcomes[0] if outcomes else np.zeros(0, int)
+        )
+        scored = to_arrow(results, labels)
         try:
             kept = [
                 table.arrow(name).cast(field.type)

@@ -67,7 +67,7 @@ def grouped(parts: Partitions[LabelledRows], order: np.ndarray) -> Partitions[La
     sizes = list(parts.results(len))
     if parts.sum(lambda rows: len(rows.group)):
         return parts
-    count, sample = sum(sizes), folds.sample(parts.map(lambda rows: rows.matrix))
+    count, sample = sum(sizes), folds.sample(parts).matrix
     shares, bound = _shares(sample, order), np.uint64(min(2**64 - 1, 2**64 * COMPARED // count))
 
     def marked(rows: LabelledRows, first: int) -> tuple[LabelledRows, tuple[list[np.ndarray], ...]]:

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from gpuprior.errors import InputError
-from gpuprior.method.rows import FoldedRows, LabelledRows
-from gpuprior.runtime.device import Array, namespace, to_host
+from gpuprior.method.rows import FoldedRows, LabelledRows, concatenate
+from gpuprior.runtime.device import Array, to_host
 from gpuprior.runtime.partitions import Partitions
 
 NEVER_HELD_OUT = -1
@@ -30,18 +30,16 @@ def uniform(keys: Array, salt: int) -> Array:
     return (mix(keys, salt) >> np.uint64(11)).astype(np.float64) / 2**53
 
 
-def sample(matrices: Partitions[Array]) -> np.ndarray:
-    """Enough rows for quantiles, on the host. Features by rows."""
-    shapes = list(matrices.results(lambda matrix: matrix.shape))
+def sample(parts: Partitions[LabelledRows]) -> LabelledRows:
+    """Enough rows for quantiles, on the host."""
+    shapes = list(parts.results(lambda rows: rows.matrix.shape))
     sizes = [rows for _, rows in shapes]
     share = max(1000, min(SAMPLE_ROWS, SAMPLE_CELLS // shapes[0][0])) / sum(sizes)
 
-    def sampled(matrix: Array, first: int) -> list[np.ndarray]:
-        xp = namespace(matrix)
-        return [to_host(matrix[:, xp.flatnonzero(uniform(first + xp.arange(matrix.shape[1]), 0) < share)])]
+    def sampled(rows: LabelledRows, first: int) -> list[LabelledRows]:
+        return [rows.where(uniform(first + rows.xp.arange(len(rows)), 0) < share).on_host()]
 
-    found = matrices.map(sampled, (np.cumsum(sizes) - sizes).tolist()).sum(lambda own: own)
-    return np.ascontiguousarray(np.concatenate(found, axis=1))
+    return concatenate(parts.map(sampled, (np.cumsum(sizes) - sizes).tolist()).sum(lambda own: own))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from gpuprior.data.dataset import Dataset
 from gpuprior.errors import ResourceError
@@ -9,7 +10,7 @@ from gpuprior.forest.xgb import is_out_of_memory
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.device import Device
 from gpuprior.runtime.partitions import Runner
-from gpuprior.train import members, preparation, solvers, tuning
+from gpuprior.train import distributions, members, preparation, solvers, tuning
 from gpuprior.train.members import Trained
 from gpuprior.train.preparation import Prepared
 from gpuprior.train.roles import Roles
@@ -40,8 +41,10 @@ def train(
     def attempt() -> Trained:
         rows = preparation.with_validation(prepared(), validation) if validation else prepared()
         if start:
-            return members.recalibrate(rows, settings)
-        return tuning.tune(rows, settings, grid) if grid else members.train(rows, settings)
+            trained = members.recalibrate(rows, settings)
+        else:
+            trained = tuning.tune(rows, settings, grid) if grid else members.train(rows, settings)
+        return replace(trained, model=distributions.recorded(trained.model, rows.rows))
 
     with _explaining_memory():
         return runner.retrying(attempt)

@@ -20,7 +20,7 @@ from gpuprior.method.losses import Loss
 from gpuprior.method.rows import LabelledRows, concatenate
 from gpuprior.model import labelled
 from gpuprior.model.fitted import Model
-from gpuprior.runtime.device import Array, Device
+from gpuprior.runtime.device import Device
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.train import directions, folds, parameters
 from gpuprior.train.roles import Roles
@@ -110,7 +110,7 @@ def with_validation(data: Prepared, validation: Dataset) -> Prepared:
 
 def _new_rows(model: Model, data: Dataset, device: Device) -> tuple[Labelled, np.ndarray]:
     rows, unseen = _encode(model, data.resident(*labelled.columns_for(model, data)), data.labelling, device)
-    if labelled.is_sample(model, data):
+    if labelled.is_sample(model, data, labelled.columns_for(model, data)[0]):
         rows = rows.map(lambda own: sampling.as_sample(own, model.prior))
     return rows, unseen
 
@@ -120,27 +120,29 @@ def _encode(
 ) -> tuple[Labelled, np.ndarray]:
     """Each partition's rows, and the unseen labels. Weights allow for exposure, and have a mean of 1."""
 
-    def encoded(own: list[Table]) -> labelled.Encoded:
+    def encoded(own: list[Table]) -> tuple[LabelledRows, np.ndarray, int]:
         each = (labelled.encode(model, table, labelling, device) for table in own)
-        rows, unseen, unexposed = zip(*each, strict=True)
+        rows, unseen, unexposed, _ = zip(*each, strict=True)
         joined = concatenate(rows)
         weight = joined.weight * model.loss.precision(joined.log_exposure)
-        return labelled.Encoded(replace(joined, weight=weight), np.sum(unseen, axis=0), sum(unexposed))
+        return replace(joined, weight=weight), np.sum(unseen, axis=0), sum(unexposed)
 
     parts = tables.map(encoded)
     sizes, weight, unseen, unexposed = parts.sum(
-        lambda own: ([len(own.rows)], float(own.rows.weight.sum()), own.unseen, own.unexposed)
+        lambda own: ([len(own[0])], float(own[0].weight.sum()), *own[1:])
     )
     labelled.refuse_unexposed(unexposed, model)
     if not sum(sizes):
         raise InputError("There are no rows to learn from, or their weights or exposures are all zero.")
     scale = sum(sizes) / weight
-    return parts.only(sizes).map(lambda own: replace(own.rows, weight=own.rows.weight * scale)), unseen
+    return parts.only(sizes).map(lambda own: replace(own[0], weight=own[0].weight * scale)), unseen
 
 
-def profiles(matrices: Partitions[Array], unseen: np.ndarray, fixed: Sequence[bool]) -> tuple[Profile, ...]:
+def profiles(parts: Labelled, unseen: np.ndarray, fixed: Sequence[bool]) -> tuple[Profile, ...]:
     """Each feature's profile. Variants will leave the `fixed` ones alone."""
-    return profile.profiles(matrices.sum(profile.summarise), folds.sample(matrices), unseen, fixed)
+    return profile.profiles(
+        parts.sum(lambda rows: profile.summarise(rows.matrix)), folds.sample(parts).matrix, unseen, fixed
+    )
 
 
 def _with_profiles(model: Model, parts: Labelled, unseen: np.ndarray) -> Model:
@@ -149,7 +151,7 @@ def _with_profiles(model: Model, parts: Labelled, unseen: np.ndarray) -> Model:
         bool(label) or own.name in values
         for own, label in zip(model.schema.features, model.forest.categorical, strict=False)
     ]
-    return replace(model, profiles=profiles(parts.map(lambda rows: rows.matrix), unseen, fixed))
+    return replace(model, profiles=profiles(parts, unseen, fixed))
 
 
 def _with_dispersion(model: Model, parts: Labelled) -> Model:

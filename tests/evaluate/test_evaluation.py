@@ -90,15 +90,12 @@ def test_rows_of_one_class_have_no_auc_and_an_unknown_class_is_an_error(workspac
 def test_the_verdict_turns_bad_when_the_world_changes():
     model = PriorClassifier(prior=Prior(column="last_year"), positive="bad", **QUICK)
     model.fit(*split(loans(10_000)))
-    assert all(good for good, _ in model.evaluate(NEW, NEW_Y).verdict())
-    bad_news = " ".join(
-        line
-        for good, line in model.evaluate(NEW.assign(area="east", age=NEW.age + 60), NEW_Y).verdict()
-        if not good
-    )
-    assert "do not match" in bad_news
-    assert 'Column "area" has shifted: 100.0% unseen' in bad_news
-    assert 'Column "age" has shifted' in bad_news
+    assert [own["good"] for own in model.evaluate(NEW, NEW_Y).checked] == [True] * 4
+    verdicts = model.evaluate(NEW.assign(area="east", age=NEW.age + 60), NEW_Y)["verdicts"]
+    assert (verdicts["calibration"]["good"], verdicts["shift"]["good"]) == (False, False)
+    assert "do not match" in verdicts["calibration"]["text"]
+    assert 'Column "area" is 100% categories that the model has not seen' in verdicts["shift"]["text"]
+    assert 'Column "age" has shifted' in verdicts["shift"]["text"]
 
 
 def test_each_rule_is_shown_beside_its_evidence():

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from loans import QUICK, loans, refusal, split, succeed
+from loans import QUICK, loans, refusal, run, split, succeed
 
 import gpuprior
 from gpuprior import PriorClassifier
@@ -245,7 +245,7 @@ def test_parquets_types_all_train_and_score(workspace):
         "category",
         "number",
     ]
-    whole = scores("train.parquet", *(word for name in odd for word in ("--keep", name)))
+    scores("train.parquet", *(word for name in odd for word in ("--keep", name)))
     assert (
         pq.read_table("out.parquet")
         .select(list(odd))
@@ -255,7 +255,9 @@ def test_parquets_types_all_train_and_score(workspace):
         pa.table({**loans(400), **odd, **dict.fromkeys(["age", "area", "date"], odd["nothing"])}),
         "holes.parquet",
     )
-    assert len(scores("holes.parquet")) == len(whole)
+    assert run("score", "loans.gpuprior", "holes.parquet", "--out", "holes.csv").code == 3
+    pq.write_table(pq.read_table("holes.parquet")[:10], "holes.parquet")
+    assert len(scores("holes.parquet")) == 10
 
 
 def test_files_may_differ_harmlessly_in_their_types(workspace):
@@ -297,7 +299,17 @@ def test_unseen_categories_and_shifts_are_reported_and_summarised(workspace):
     ROWS.assign(
         area=ROWS.area.replace("north", "east"), income=np.nan, age=ROWS.age + 30, last_year=np.nan
     ).to_csv("moved.csv", index=False)
-    notices = succeed("score", "loans.gpuprior", "moved.csv", "--out", "out.csv").err
+    notices = succeed(
+        "score",
+        "loans.gpuprior",
+        "moved.csv",
+        "--out",
+        "out.csv",
+        "--allow",
+        "income",
+        "--allow",
+        "last_year",
+    ).err
     assert all(f'Column "{name}" has shifted' in notices for name in ("area", "income", "age"))
     assert "300 rows have a missing prior" in notices
     summary = json.loads(Path("out.csv.summary.json").read_text())

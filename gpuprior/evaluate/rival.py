@@ -1,0 +1,116 @@
+"""The incumbent that a model is judged against: another model, or a column of its scores."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuprior.data.table import Table
+from gpuprior.errors import InputError, quoted
+from gpuprior.evaluate import metrics, sums
+from gpuprior.method import priors
+from gpuprior.method.costs import likeliest
+from gpuprior.method.rows import LabelledRows
+from gpuprior.model.fitted import Model
+from gpuprior.runtime.device import Array, Device, all_to_host, histogram, move, namespace
+from gpuprior.runtime.tally import Tally
+
+MOST_SWAPS = 1 << 16  # pairs of decisions, times classes
+
+
+@dataclass(frozen=True)
+class Rival:
+    name: str
+    source: Model | str  # or a column
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        return (self.source,) if isinstance(self.source, str) else self.source.needs
+
+    def check(self, model: Model) -> None:
+        classes = model.target.classes
+        if isinstance(self.source, str):
+            if classes:
+                model.target.require_positive(f'A column of probabilities such as "{self.source}"')
+        elif len(theirs := self.source.target.classes) != len(classes):
+            raise InputError(
+                f"{self.name} does not predict the same thing: its classes are {quoted(theirs) or 'none'}."
+            )
+        else:
+            self._order(model)
+
+    def _order(self, model: Model) -> list[int]:
+        assert isinstance(self.source, Model)
+        return [self.source.target.index(label, self.name) for label in model.target.classes] or [0]
+
+    def respond(
+        self, model: Model, table: Table, named: bool, others: tuple[str, ...], device: Device
+    ) -> Array:
+        """In the order of the `model`'s classes. `others` are the table's columns that X did not have."""
+        if isinstance(self.source, Model):
+            own = self.source
+            table = table.renamed(own.schema.align(table.names, named, (*own.needs, *others), table.source))
+            return own.respond(own.encode(table, device)[0])[self._order(model)]
+        said = table.finite(self.source, "the incumbent's column")
+        if model.target.classes and (bad := (said < 0) | (said > 1)).any():
+            table.refuse(
+                bad, self.source, "the incumbent's column", "but a probability lies between 0 and 1."
+            )
+        if model.loss.power and (bad := said < 0).any():
+            table.refuse(
+                bad, self.source, "the incumbent's column", "but an expected value cannot be negative."
+            )
+        said = move(said.clip(1e-300) if model.loss.power else said, device)
+        return namespace(said).stack([1 - said, said] if model.target.classes else [said])
+
+
+def _choices(model: Model) -> tuple[Any, ...]:
+    """What two models can disagree on, unless that makes too many pairs to list."""
+    choices = model.costs.actions if model.costs else model.target.classes
+    return choices if len(choices) ** 2 * len(model.target.classes) <= MOST_SWAPS else ()
+
+
+def paired(model: Model, rows: LabelledRows, stages: dict[str, Array], theirs: Array) -> Tally:
+    """The rival's own sums, and those of its differences from the model, row by row."""
+    loss, costs, ours = model.loss, model.costs, list(stages.values())[-1]
+    truth = priors.observed(rows, loss)
+    found = {
+        "loss beyond": sums.moments(
+            loss.of_rows(theirs, rows.target) - loss.of_rows(ours, rows.target), rows.weight
+        )
+    }
+    mine, other = (costs.decide(own, rows.costs)[0] if costs else likeliest(own) for own in (ours, theirs))
+    if costs:
+        realised, everyone = costs.realised(truth, rows.costs), rows.xp.arange(len(rows))
+        found["cost beyond"] = sums.moments(realised[other, everyone] - realised[mine, everyone], rows.weight)
+    if choices := len(_choices(model)):
+        terms = [rows.xp.ones(len(rows)), *(rows.weight * truth)]
+        found["swaps"] = histogram(mine * choices + other, terms, choices**2).T
+    before = {stage: stages[stage] for stage in ("base rate", "prior") if stage in stages}
+    return Tally(all_to_host(found), own=sums.of(model, rows, before | {"against": theirs}))
+
+
+def finish(found: Tally, ours: Tally, model: Model, name: str) -> dict[str, Any]:
+    def difference(estimate: metrics.Estimate) -> dict[str, Any]:
+        return {"value": estimate.value, "interval": estimate.interval()}
+
+    result = {"name": name, **metrics.finish(found["own"] + Tally(rows=ours["rows"]), model)}
+    key = "log_loss" if model.target.classes else "deviance"
+    result["difference"] = {key: difference(metrics.mean(found["loss beyond"], ours))}
+    if model.costs:
+        result["difference"]["total_cost"] = difference(saved := metrics.total(found["cost beyond"], ours))
+        result["saving"] = metrics.ratio(saved.value, abs(result["total_cost"]))
+    choices, scale = _choices(model), ours["weighed"] / ours["weight"]
+    result["swaps"] = [
+        {
+            "model": choices[at // len(choices)],
+            "against": choices[at % len(choices)],
+            "rows": round(rows),
+            "outcomes": dict(
+                zip(map(str, model.target.classes), (np.array(outcomes) * scale).tolist(), strict=True)
+            ),
+        }
+        for at, (rows, *outcomes) in enumerate(found.get("swaps", ()))
+        if rows > 0.5
+    ]
+    return result
