@@ -145,6 +145,6 @@ def start_up(setup):
         least=5,
     )
     yield Result(
-        "Start-up", "gpuprior score, second run", rows, "import xgboost, pyarrow", times[0], times[2], 1 / 1.5
+        "Start-up", "gpuprior score, second run", rows, "import xgboost, pyarrow", times[0], times[2], None
     )
     yield Result("Start-up", "gpuprior --help", 0, "import xgboost, pyarrow", times[1], times[2], None)

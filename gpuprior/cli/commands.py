@@ -13,6 +13,7 @@ import typer
 import gpuprior
 from gpuprior.cli import terminal
 from gpuprior.cli.options import (
+    Allow,
     Changes,
     CostsFile,
     FailOn,
@@ -100,10 +101,7 @@ def score(
     ] = None,
     costs: CostsFile = None,
     variants: Annotated[int | None, typer.Option(help="Average over this many variants; 0 for none.")] = None,
-    allow: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN", help="Score even if this column looks like a broken feed."),
-    ] = None,
+    allow: Allow = None,
     fail_on: FailOn = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -181,12 +179,13 @@ def calibrate(
         str | None, typer.Option(metavar="COLUMN", help="Rows with one value stay in one fold.")
     ] = None,
     sampled: Sampled = None,
+    allow: Allow = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Refit a model's leaf values on later labelled rows, into a new file."""
     from gpuprior.cli import jobs
 
-    jobs.calibrate(model, source, out, shared, (target, weight, sampled), group, overwrite)
+    jobs.calibrate(model, source, out, shared, (target, weight, sampled), group, allow or (), overwrite)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """Carrying out a job file."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gpuprior.cli import models, terminal
@@ -21,10 +22,11 @@ from gpuprior.files.sources import Source
 from gpuprior.model import archive
 from gpuprior.model.description import describe
 from gpuprior.model.fitted import Model
+from gpuprior.model.watch import refuse_broken
 from gpuprior.runtime.device import Device
 from gpuprior.runtime.partitions import Runner
 from gpuprior.score import run
-from gpuprior.train import pipeline, preparation
+from gpuprior.train import distributions, pipeline, preparation
 from gpuprior.train.held_out import as_evaluated, by_fold
 from gpuprior.train.members import Trained
 from gpuprior.train.parameters import asked_device
@@ -177,6 +179,7 @@ def calibrate(
     shared: Shared,
     labelling: tuple[str | None, str | None, bool | None],
     group: str | None,
+    allow: Sequence[str],
     overwrite: bool,
 ) -> None:
     """With the settings that trained it. `labelling` is the target, the weight, and whether sampled."""
@@ -194,6 +197,8 @@ def calibrate(
         data, began = models.labelled(model, source, runner, *labelling), time.perf_counter()
         data = replace(data, labelling=data.labelling._replace(group=group))
         settings, device = Settings.checked(recorded, path), models.device_for(runner, shared)
-        model = pipeline.train(data, Roles(data.labelling), settings, runner, device, start=model).model
-    archive.save(model, where)
-    terminal.say(terminal.recalibration(describe(model), time.perf_counter() - began, where))
+        trained = pipeline.train(data, Roles(data.labelling), settings, runner, device, start=model)
+        allowed = match_names(tuple(allow), model.needs)
+        refuse_broken(distributions.broken(model, trained.rows), allowed, source.where, "no model is saved")
+    archive.save(trained.model, where)
+    terminal.say(terminal.recalibration(describe(trained.model), time.perf_counter() - began, where))

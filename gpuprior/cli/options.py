@@ -27,6 +27,10 @@ CostsFile = Annotated[
     str | None, typer.Option("--costs", metavar="FILE", help="TOML costs to use in place of the model's.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace finished output.")]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option("--allow", metavar="COLUMN", help="Go on even if this column looks like a broken feed."),
+]
 FailOn = Annotated[
     list[str] | None, typer.Option("--fail-on", metavar="NAME", help="Exit with 3 if this verdict is false.")
 ]

@@ -14,7 +14,9 @@ from gpuprior.estimators.fitted import Fitted
 from gpuprior.method.costs import as_costs
 from gpuprior.method.priors import Prior
 from gpuprior.model.fitted import Model
+from gpuprior.model.watch import warn_of_broken
 from gpuprior.runtime import threads
+from gpuprior.train import distributions
 from gpuprior.train.constraints import is_monotone
 from gpuprior.train.directions import RENUMBERED
 from gpuprior.train.parameters import asked_device
@@ -212,9 +214,11 @@ class Trainable(Fitted):
         roles = Roles(data.labelling) if start else self._roles(data)
         device = data.runner.device(asked_device(settings, self.device))
         with threads.limit(self.n_jobs), data.using(device):
-            model = train(
+            trained = train(
                 data, roles, settings, data.runner, device, validation=validation, grid=grid, start=start
-            ).model
+            )
+            warn_of_broken(distributions.broken(start, trained.rows) if start else ())
+        model = trained.model
         # What `gpuprior evaluate` should look for in a file. Weights passed apart have no name.
         if isinstance(name := getattr(y, "name", None), str) and hasattr(y, "index"):
             model = replace(model, target=replace(model.target, column=name))

@@ -56,8 +56,7 @@ def evaluate(
         for own in cuts:
             found[f"by {own.feature.name}"] = _by_segment(model, rows, stages, own, table, to_host(kept))
         if against:
-            theirs = against.respond(model, table, named, labelling.names, device)[:, kept]
-            found["against"] = rival.paired(model, rows, stages, theirs)
+            found["against"] = against.judged(model, table, named, labelling.names, rows, kept, stages)
         return found
 
     def added(total: Tally, more: Tally) -> Tally:
@@ -151,9 +150,22 @@ def _finish(
         else verdicts.verdict(None, "Drift is not checked: these are the training rows."),
         "against": verdicts.against(total, total.get("against"), model, against.name if against else ""),
     }
+    if against and (broken := against.broken(total["against"])):
+        shifted = found["verdicts"]["shift"]
+        found["verdicts"] |= {
+            "shift": verdicts.verdict(
+                False, f"{shifted['text']} {broken}" if shifted["good"] is False else broken
+            ),
+            "against": verdicts.verdict(None, f"The comparison with {against.name} is void. {broken}"),
+        }
+
+    def of_segment(own: Tally) -> dict[str, Any]:
+        """With the weights on the whole table's scale, so that costs add up."""
+        return judged(Tally({**own, "weighed": own["weight"] * total["weighed"] / total["weight"]}))
+
     if by:
         found["by"] = {
-            name: {label: judged(own) for (_, label), own in sorted(total[f"by {name}"].items())}
+            name: {label: of_segment(own) for (_, label), own in sorted(total[f"by {name}"].items())}
             for name in by
         }
     if against:

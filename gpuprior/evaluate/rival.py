@@ -1,6 +1,7 @@
 """The incumbent that a model is judged against: another model, or a column of its scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from gpuprior.method import priors
 from gpuprior.method.costs import likeliest
 from gpuprior.method.rows import LabelledRows
 from gpuprior.model.fitted import Model
-from gpuprior.runtime.device import Array, Device, all_to_host, histogram, move, namespace
+from gpuprior.model.watch import Watch
+from gpuprior.runtime.device import Array, Device, all_to_host, device_of, histogram, move, namespace, to_host
 from gpuprior.runtime.tally import Tally
 
 MOST_SWAPS = 1 << 16  # pairs of decisions, times classes
@@ -36,6 +38,11 @@ class Rival:
             raise InputError(
                 f"{self.name} does not predict the same thing: its classes are {quoted(theirs) or 'none'}."
             )
+        elif self.source.loss.task != model.loss.task and self.source.target.column != model.target.column:
+            raise InputError(
+                f"{self.name} does not predict the same thing: it is a {self.source.loss.task} model of "
+                f'"{self.source.target.column}". If it does, give its predictions as a column.'
+            )
         else:
             self._order(model)
 
@@ -43,14 +50,40 @@ class Rival:
         assert isinstance(self.source, Model)
         return [self.source.target.index(label, self.name) for label in model.target.classes] or [0]
 
-    def respond(
-        self, model: Model, table: Table, named: bool, others: tuple[str, ...], device: Device
-    ) -> Array:
-        """In the order of the `model`'s classes. `others` are the table's columns that X did not have."""
-        if isinstance(self.source, Model):
-            own = self.source
-            table = table.renamed(own.schema.align(table.names, named, (*own.needs, *others), table.source))
-            return own.respond(own.encode(table, device)[0])[self._order(model)]
+    def judged(
+        self,
+        model: Model,
+        table: Table,
+        named: bool,
+        others: tuple[str, ...],
+        rows: LabelledRows,
+        kept: Array,
+        stages: dict[str, Array],
+    ) -> Tally:
+        """Its sums beside the `model`'s, on the `rows` that were `kept`. `others` are columns not of X."""
+        device = device_of(rows.target)
+        if isinstance(self.source, str):
+            happened = np.zeros(len(table), bool)
+            happened[to_host(kept)] = to_host(rows.target > 0)
+            return _paired(model, rows, stages, self._said(model, table, happened, device)[:, kept])
+        own = replace(self.source, costs=None)
+        names = own.schema.align(table.names, named, (*own.needs, *others), table.source)
+        encoded, unseen = own.encode(table.renamed(names), device)
+        response = own.respond(encoded)
+        observed = Tally(columns=Watch(own, costs=False).observe(encoded, response, unseen))
+        return _paired(model, rows, stages, response[self._order(model)][:, kept]) + observed
+
+    def broken(self, found: Tally) -> str:
+        """What is amiss in its own columns, which would give the model a false win."""
+        if isinstance(self.source, str):
+            return ""
+        faults = Watch(self.source, costs=False).broken(found["columns"])
+        return " ".join(
+            f'Column "{name}", which {self.name} reads, {how}.' for name, how in islice(faults, 3)
+        )
+
+    def _said(self, model: Model, table: Table, happened: np.ndarray, device: Device) -> Array:
+        assert isinstance(self.source, str)
         said = table.finite(self.source, "the incumbent's column")
         if model.target.classes and (bad := (said < 0) | (said > 1)).any():
             table.refuse(
@@ -59,6 +92,13 @@ class Rival:
         if model.loss.power and (bad := said < 0).any():
             table.refuse(
                 bad, self.source, "the incumbent's column", "but an expected value cannot be negative."
+            )
+        if model.loss.power and (bad := (said == 0) & move(happened, device_of(said))).any():
+            table.refuse(
+                bad,
+                self.source,
+                "the incumbent's column",
+                "but something happened, so its deviance is infinite.",
             )
         said = move(said.clip(1e-300) if model.loss.power else said, device)
         return namespace(said).stack([1 - said, said] if model.target.classes else [said])
@@ -70,7 +110,7 @@ def _choices(model: Model) -> tuple[Any, ...]:
     return choices if len(choices) ** 2 * len(model.target.classes) <= MOST_SWAPS else ()
 
 
-def paired(model: Model, rows: LabelledRows, stages: dict[str, Array], theirs: Array) -> Tally:
+def _paired(model: Model, rows: LabelledRows, stages: dict[str, Array], theirs: Array) -> Tally:
     """The rival's own sums, and those of its differences from the model, row by row."""
     loss, costs, ours = model.loss, model.costs, list(stages.values())[-1]
     truth = priors.observed(rows, loss)

@@ -52,7 +52,7 @@ def _judged(
         else True
         if low > 0 and gain.value >= least
         else False
-        if high < least or not (gain.error or gain.value)
+        if high < least or (matters and not (gain.error or gain.value))
         else None
     )
     if not rival:
@@ -95,13 +95,13 @@ def prior(sums: Tally, model: Model) -> Verdict:
 def calibration(sums: Tally, model: Model) -> Verdict:
     found, classes = reliability.assess(sums, model.loss), model.target.classes
     subject, at = "probabilities" if classes else "predictions", found.worst_output
-    tolerance = (
-        f"{reliability.BIAS_MATTERS} standard deviations a row"
-        if model.loss.link == Link.IDENTITY
-        else f"{reliability.TOTAL_MATTERS - 1:.0%}"
-    )
+    tolerance = f"a total within {reliability.TOTAL_MATTERS - 1:.0%}"
+    if model.loss.link == Link.IDENTITY:
+        tolerance = f"a bias under {reliability.BIAS_MATTERS} standard deviations"
+    elif model.loss.link == Link.SOFTMAX:
+        tolerance = f"no class over {reliability.TOTAL_MATTERS - 1:.0%} off beyond chance"
     opening = {
-        True: f"The {subject} are close to what happened, with a total within {tolerance}",
+        True: f"The {subject} are close to what happened, with {tolerance}",
         False: f"The {subject} do not match what happened",
         None: f"There is too little evidence to tell whether the {subject} match what happened",
     }[found.good]

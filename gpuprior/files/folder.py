@@ -163,6 +163,13 @@ class Folder:
                 (self.where / name).remove()
         (self.where / SUCCESS).write(b"")
 
+    def withdraw(self) -> None:
+        """Remove an unfinished run's parts, which other programs would read as scores."""
+        if not self.closed:
+            self._still_ours()
+            for name in filter(_PART.fullmatch, self._names()):
+                (self.where / name).remove()
+
     def discard(self) -> None:
         with self.where.reporting("remove"):
             self.where.fs.rm(self.where.path, recursive=True)

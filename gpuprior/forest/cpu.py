@@ -47,8 +47,14 @@ class Layout(NamedTuple):
 
 
 def _layout(forest: Forest) -> Layout:
-    if "cpu" in forest.layouts:
-        return forest.layouts["cpu"]
+    if "cpu" not in forest.layouts:
+        if "cpu" not in forest.split_layouts:
+            forest.split_layouts["cpu"] = _lay_out(forest)
+        forest.layouts["cpu"] = forest.split_layouts["cpu"]._replace(values=_padded(forest.leaf_values))
+    return forest.layouts["cpu"]
+
+
+def _lay_out(forest: Forest) -> Layout:
     order, splits = forest.order, forest.order.splits
     columns = np.flatnonzero(np.bincount(forest.feature[splits]))
     link = np.zeros(len(forest.left), np.int32)
@@ -70,8 +76,7 @@ def _layout(forest: Forest) -> Layout:
         fewest = BLOCK + 1
     places = np.full(len(forest.categorical), len(columns) * BLOCK)
     places[columns] = np.arange(len(columns)) * BLOCK
-    layout = Layout(columns, places, _padded(forest.leaf_values), forest.output, paths, circuit, fewest)
-    return forest.layouts.setdefault("cpu", layout)
+    return Layout(columns, places, _padded(forest.leaf_values), forest.output, paths, circuit, fewest)
 
 
 def _padded(values: np.ndarray) -> np.ndarray:

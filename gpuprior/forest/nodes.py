@@ -83,6 +83,11 @@ class Forest:
         return {}
 
     @cached_property
+    def split_layouts(self) -> dict[Any, Any]:
+        """Likewise, for what does not depend on the leaves' values."""
+        return {}
+
+    @cached_property
     def starts(self) -> np.ndarray:
         return starts_of(self.sizes)
 
@@ -124,7 +129,9 @@ class Forest:
     def with_leaf_values(self, values: np.ndarray) -> "Forest":
         value = self.value.copy()
         value[self.order.leaves] = values
-        return replace(self, value=value)
+        forest = replace(self, value=value)
+        vars(forest).update({name: getattr(self, name) for name in ("root", "order", "split_layouts")})
+        return forest
 
     def raised_by(self, offsets: np.ndarray) -> "Forest":
         """With a constant added to each output's margin, in its first tree."""

@@ -36,7 +36,11 @@ class Distribution:
             return cls(name, role, None, (0.0,) * (categories + 1), 0, commonest)
         passed = np.searchsorted(counts.cumsum(), np.arange(1, BINS) * len(known) / BINS)
         alone = np.flatnonzero(counts > 2 * len(known) / BINS)  # so common a value has a bin of its own
-        ends = np.unique(np.concatenate([passed, alone - 1]))
+        rest = np.where(counts > len(known) / 2, 0, counts)  # beside a value that fills most deciles
+        quartiles = np.searchsorted(rest.cumsum(), np.arange(1, 4) * rest.sum() / 4)
+        ends = np.unique(
+            np.concatenate([passed, alone - 1, quartiles if rest.sum() < len(known) else passed])
+        )
         cuts = values[ends[(ends >= 0) & (ends < len(values) - 1)]]
         return cls(name, role, tuple(cuts.tolist()), (0.0,) * (len(cuts) + 2), 0, commonest)
 

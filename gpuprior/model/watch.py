@@ -1,18 +1,23 @@
 """Watching the columns that a model reads: for drift, and for a feed that has broken."""
 
+import logging
 import math
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuprior.errors import CheckError
 from gpuprior.method import drift
 from gpuprior.method.drift import LARGE_PSI, Distribution, Role, Seen
 from gpuprior.method.rows import LabelledRows, Rows
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.device import Array, all_to_host, cast
+
+log = logging.getLogger(__name__)
 
 SCORE = "(score)"
 NOT_CHECKED = (
@@ -22,6 +27,7 @@ NOT_CHECKED = (
 LARGE_SHIFT = 0.05  # of the rows that are missing, unseen or out of range; it must also be beyond chance
 ALMOST_ALL = 0.95
 SPARSE = 0.9  # a column that was missing this often in training cannot be said to break
+LONGEST_QUOTE = 60  # times training's top decile of exposure: a year in weeks, but not in days
 GLANCE = 64  # rows
 LEAST_ROWS = 20  # fewer may be one case and its what-ifs
 NO_CHANCE = math.log(1e6)
@@ -152,7 +158,8 @@ class Watch:
             if self._moves_by_nature(at, seen):
                 shifted = [kind for kind in shifted if kind in ("missing", "unseen")]
             own = {"role": column.role, **now, "psi": psi, "training": then, "shifted": shifted}
-            described.setdefault(column.name, own)
+            unranged = {} if column.role == "feature" else {"out_of_range": None}
+            described.setdefault(column.name, own | unranged)
         return described
 
     def _shares(self, at: int, observed: Observed) -> tuple[dict[str, float], dict[str, float]]:
@@ -181,7 +188,9 @@ class Watch:
         features, bins = self.model.schema.features, self.bins[at]
         if at < len(features) and features[at].kind == "time":
             return bins.rose(seen.counts) if bins.rows else seen.above >= seen.below
-        return bins.role == "exposure" and seen.least == seen.most
+        if bins.role != "exposure" or seen.least != seen.most:
+            return False
+        return bool(-math.inf < seen.most < max(bins.cuts or (), default=math.inf) + math.log(LONGEST_QUOTE))
 
     @cached_property
     def _unused(self) -> set[int]:
@@ -227,6 +236,20 @@ def _surprise(share: float, expected: float) -> float:
     """For each row, minus the log of the chance of so high a share."""
     pairs = (share, max(expected, 1e-3)), (1 - share, 1 - expected)
     return sum(found * math.log(found / usual) for found, usual in pairs if found > 0)
+
+
+def refuse_broken(faults: Iterable[tuple[str, str]], allowed: Sequence[str], source: object, so: str) -> None:
+    if broken := {name: how for name, how in faults if name not in allowed}:
+        raise CheckError(
+            f"{source} looks like a broken feed, so {so}. "
+            + " ".join(f'Column "{name}" {how}.' for name, how in list(broken.items())[:5])
+            + f" If that is right, pass {' '.join(f'--allow {shlex.quote(name)}' for name in broken)}."
+        )
+
+
+def warn_of_broken(faults: Iterable[tuple[str, str]]) -> None:
+    for name, how in faults:
+        log.warning('This looks like a broken feed: column "%s" %s.', name, how)
 
 
 def shift_notices(columns: dict[str, dict[str, Any]]) -> list[str]:

@@ -12,7 +12,7 @@ from gpuprior.data.table import Table
 from gpuprior.errors import quoted
 from gpuprior.method.rows import Rows
 from gpuprior.model.fitted import Model
-from gpuprior.model.watch import LEAST_ROWS, Observed, Watch
+from gpuprior.model.watch import LEAST_ROWS, Observed, Watch, warn_of_broken
 from gpuprior.runtime.device import Array, Device, arrays_on, move
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,7 @@ def score(
         names = [name for name, count in zip(model.schema.names, counts, strict=True) if count]
         log.warning("%s unseen categories count as missing, in %s.", f"{counts.sum():,}", quoted(names))
     if watch and all(observed):
-        for name, how in watch.broken(reduce(add, observed)):
-            log.warning('This looks like a broken feed: column "%s" %s.', name, how)
+        warn_of_broken(watch.broken(reduce(add, observed)))
     if len(results) == 1:
         return results[0]
     xp = arrays_on(table.device)

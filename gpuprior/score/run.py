@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -19,7 +18,7 @@ from gpuprior.files.location import Location, protect
 from gpuprior.files.sources import Piece, Source
 from gpuprior.model import archive
 from gpuprior.model.fitted import Model
-from gpuprior.model.watch import shift_verdict
+from gpuprior.model.watch import refuse_broken, shift_verdict
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import Device
 from gpuprior.runtime.partitions import Runner
@@ -85,12 +84,7 @@ def score(
             raise InputError(
                 f"{source.where} changed while it was being scored. Run again once it is at rest."
             )
-        if broken := {name: how for name, how in scorer.watch.broken(counts.columns) if name not in allowed}:
-            raise CheckError(
-                f"{source.where} looks like a broken feed, so its scores are not kept. "
-                + " ".join(f'Column "{name}" {how}.' for name, how in list(broken.items())[:5])
-                + f" If that is right, pass {' '.join(f'--allow {shlex.quote(name)}' for name in broken)}."
-            )
+        refuse_broken(scorer.watch.broken(counts.columns), allowed, source.where, "its scores are not kept")
         return counts
 
     def summarise(counts: Counts, reused: int) -> dict[str, Any]:
@@ -114,11 +108,16 @@ def score(
     folder = Folder(out.parent / f"_{out.name}.parts" if is_file(out) else out, recipe, len(partitions))
     with folder.claimed(overwrite=overwrite):
         parts, reused = _complete(folder, scorer, partitions, runner, advance)
+        try:
+            counts = verified(reduce(add, parts))
+        except CheckError:
+            folder.withdraw()
+            raise
         if is_file(out):
             counts = _write_file(out, scorer.schema, _read_parts(folder, parts), verified, lambda rows: None)
             folder.discard()
             return summarise(counts, reused)
-        summary = summarise(verified(reduce(add, parts)), reused)
+        summary = summarise(counts, reused)
         folder.close()
         return summary
 

@@ -92,10 +92,11 @@ class Boosting:
 
     def _quantised(self, features: Array, cuts: Any, **fields: Array) -> Any:
         xp = namespace(features)
+        types = ["c" if categorical else "q" for categorical in self.categorical[self.order]]
         matrix = xgboost.QuantileDMatrix(
             features,
             ref=cuts,
-            feature_types=["c" if categorical else "q" for categorical in self.categorical[self.order]],
+            feature_types=types if "c" in types else None,  # XGBoost reads them back in every round
             enable_categorical=True,
             max_bin=self.params["max_bin"],
             nthread=threads.count(),

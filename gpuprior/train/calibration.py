@@ -21,7 +21,7 @@ from gpuprior.runtime.partitions import Partitions
 from gpuprior.train import solvers
 from gpuprior.train.solvers import Design
 
-STRENGTHS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
+STRENGTHS = (0.4, 1.6, 6.4)  # far apart, since the gain may only begin at 1
 PATIENCE = 2
 LEAST_GAIN = 5e-4  # of the held-out loss; the search ends after PATIENCE strengths that gain less
 INTERCEPT_SD = 1.0

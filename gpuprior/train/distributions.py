@@ -1,6 +1,7 @@
 """Recording what the training rows were like, for later rows to be compared with."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -30,3 +31,9 @@ def recorded(model: Model, parts: Partitions[LabelledRows]) -> Model:
         for own, seen in zip(bins, observed.columns, strict=True)
     )
     return replace(model, distributions=tuple(kept.get((own.name, own.role), own) for own in filled))
+
+
+def broken(model: Model, parts: Partitions[Any]) -> list[tuple[str, str]]:
+    """The columns of later rows that have all but stopped carrying information, and how."""
+    sample, watch = replace(folds.sample(parts), sampling_offset=0.0), Watch(model)
+    return list(watch.broken(watch.observe(sample, model.respond(sample), np.zeros(0))))

@@ -40,6 +40,7 @@ _REFUSED = {
     "n_jobs": "set n_jobs itself, or OMP_NUM_THREADS",
     "multi_strategy": "vector leaves are not supported",
 }
+_FOR_CLASSES = ("auc", "aucpr", "error", "logloss")  # XGBoost computes these of any target
 _ONLY = {"tree_method": ("hist", "gpu_hist", "auto"), "booster": ("gbtree", "dart")}
 
 
@@ -64,6 +65,9 @@ def parameters(settings: Settings, loss: Loss, features: Sequence[str]) -> dict[
         if value not in _ONLY.get(key, [value]):
             raise InputError(f'xgb_params has {key} = "{value}", but only "{_ONLY[key][0]}" is supported.')
     given.pop("tree_method", None)
+    for metric in np.atleast_1d(given.get("eval_metric", [])).tolist():
+        if loss.task != "classification" and str(metric).partition("@")[0] in _FOR_CLASSES:
+            raise InputError(f'The eval_metric "{metric}" is for classification.')
     settings = settings.changed(
         {key: given.pop(key) for key in ("learning_rate", "max_depth") if key in given}, "xgb_params"
     )
@@ -95,7 +99,7 @@ def _try_out(params: dict[str, Any], given: list[str], features: int) -> None:
     }
     try:
         with warnings.catch_warnings(action="ignore"):
-            booster = xgboost.train(params | quietly, rows, 1)
+            booster = xgboost.train(params | quietly, rows, 1, evals=[(rows, "rows")], verbose_eval=False)
     except (ValueError, TypeError) as error:
         raise InputError(f"XGBoost refuses xgb_params: {first_line(error)}") from None
     known = [*_keys(json.loads(booster.save_config())), *xgboost.get_config(), "eval_metric"]

@@ -210,3 +210,30 @@ def test_calibrating_from_the_command_line_writes_a_new_file(workspace):
     )
     assert (old["verdicts"]["calibration"]["good"], new["verdicts"]["calibration"]["good"]) == (False, True)
     assert Path("loans.gpuprior").read_bytes() == before
+
+
+def test_a_broken_feed_of_the_incumbents_is_no_win(device):
+    weak = PriorClassifier(features=["age"], **QUICK).fit(X, y).set_params(device=device)
+    strong = PriorClassifier(features=["income", "area"], **QUICK).fit(X, y)
+    found = weak.evaluate(NEW.assign(income=np.nan, area=None), NEW_Y, against=strong)["verdicts"]
+    assert (found["against"]["good"], found["shift"]["good"]) == (None, False)
+    assert '"income", which the incumbent reads, is 100% missing' in found["against"]["text"]
+
+
+def test_a_model_does_not_lose_to_itself():
+    assert MODEL.evaluate(NEW, NEW_Y, against=MODEL)["verdicts"]["against"]["good"] is None
+
+
+def test_an_incumbent_must_expect_something_of_the_same_target(device):
+    claims = pd.Series(np.arange(len(X)) % 3, name="claims")
+    counts = PriorRegressor(task="count", **QUICK).fit(X, claims).set_params(device=device)
+    assert counts.evaluate(X, claims, against=claims)["against"]["deviance"] == pytest.approx(0, abs=1e-6)
+    with pytest.raises(InputError, match=r"row 2: .*infinite"):
+        counts.evaluate(X, claims, against=claims // 2)
+    with pytest.raises(InputError, match='a gamma model of "amount"'):
+        counts.evaluate(X, claims, against=PriorRegressor(task="gamma", **QUICK).fit(X, X.amount))
+
+
+def test_weighted_segments_costs_add_up():
+    found = MODEL.evaluate(NEW, NEW_Y, NEW.age**2, by=["age"])
+    assert sum(own["total_cost"] for own in found["by"]["age"].values()) == pytest.approx(found["total_cost"])

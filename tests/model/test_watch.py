@@ -92,6 +92,7 @@ def test_a_broken_feed_stops_scoring_until_it_is_allowed(workspace, column, valu
     assert not any(
         Path(name).exists() for name in ("scores.csv", "scores.csv.summary.json", "scores/_SUCCESS")
     )
+    assert not list(Path().glob("scores/*.parquet"))
     assert run(*SCORE, out, "--allow", "age").code == 3
     succeed(*SCORE, out, "--allow", column.upper())
     assert len(pd.read_csv(out) if out.endswith("csv") else pd.read_parquet(out)) == 200
@@ -121,7 +122,28 @@ def test_one_exposure_a_constant_prior_and_an_unused_column_are_not_breaks(works
     model.fit(rows, np.random.default_rng(0).poisson(rows.years)).save("loans.gpuprior")
     rows.assign(years=1.0).to_csv("rows.csv", index=False)
     succeed(*SCORE, "quotes.csv", "--fail-on", "shift")
+    for absurd in (0, 365):
+        rows.assign(years=absurd).to_csv("rows.csv", index=False)
+        assert 'Column "years" has shifted' in run(*SCORE, "quotes.csv", "--overwrite").err
     rows.assign(unused=np.nan).to_csv("rows.csv", index=False)
     succeed(*SCORE, "scores.csv")
     assert run(*SCORE, "scores.csv", "--overwrite", "--fail-on", "shift").code == 3
     assert 'Did you mean "years"' in refusal(*SCORE, "other.csv", "--allow", "yeers")
+
+
+def test_a_mostly_zero_column_can_change_its_units():
+    gain = X.amount * (X.index % 10 == 0)
+    model = PriorClassifier(**QUICK).fit(X.assign(gain=gain), y)
+    for scale, shifted in ((1, False), (1e-3, True)):
+        assert (
+            "psi" in model.evaluate(X.assign(gain=gain * scale), y)["columns"]["gain"]["shifted"]
+        ) == shifted
+
+
+def test_calibrating_on_a_broken_feed_stops_a_command_and_warns_in_python(workspace, caplog):
+    gpuprior.load("loans.gpuprior").calibrate(NEW.assign(income=np.nan), NEW_Y)
+    assert 'broken feed: column "income"' in caplog.text
+    loans(1000, seed=2).assign(income=np.nan).to_csv("rows.csv", index=False)
+    command = ["calibrate", "loans.gpuprior", "rows.csv", "--out", "later.gpuprior"]
+    assert (run(*command).code, Path("later.gpuprior").exists()) == (3, False)
+    succeed(*command, "--allow", "income")

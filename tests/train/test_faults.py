@@ -484,3 +484,27 @@ def test_a_margin_of_the_other_class_is_refused():
     X, y = events(1000, 0)
     with pytest.raises(InputError, match='seems to speak of "0"'):
         PriorClassifier(**QUICK, prior=Prior(margin="odds")).fit(X.assign(odds=logit(expit(1 - X.x0))), y)
+
+
+@pytest.mark.parametrize(("task", "times"), [("regression", 5), ("count", 4), ("regression", 25)])
+def test_copies_of_rows_of_common_values_teach_no_more_than_the_rows(task, times):
+    rng, size = np.random.default_rng(0), 1000
+    X = pd.DataFrame(rng.geometric(0.5, (11 * size, 7)), columns=list("abcdefg"))
+    X["years"], counted = rng.uniform(0.2, 1, len(X)), task == "count"
+    y = rng.poisson(X.years * X.a / 2) if counted else X.a.to_numpy() + rng.normal(0, 3, len(X))
+    model = PriorRegressor(
+        task=task, features=list("abcdefg"), prior=Prior(exposure="years") if counted else None, **CPU
+    ).set_params(n_estimators=150, learning_rate=0.2)
+    single, copied = (
+        model.fit(X.iloc[at], y[at]).evaluate(X[size:], y[size:])["deviance"]
+        for at in (np.arange(size), np.repeat(np.arange(size), times))
+    )
+    assert copied < 1.06 * single
+
+
+def test_an_eval_metric_must_suit_the_task():
+    X, y = events(200, 0)
+    with pytest.raises(InputError, match="XGBoost refuses"):
+        PriorClassifier(xgb_params={"eval_metric": "mlogloss"}, **CPU).fit(X, y)
+    with pytest.raises(InputError, match='"auc" is for classification'):
+        PriorRegressor(xgb_params={"eval_metric": "auc"}, **CPU).fit(X, 1.5 * y)
