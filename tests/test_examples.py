@@ -18,11 +18,11 @@ def example(name):
     return runpy.run_path(str(JOBS / f"{name}.py"))
 
 
-def test_the_demo_saves_against_a_threshold_and_names_its_report(tmp_path):
+def test_the_demo_saves_over_its_prior_and_names_its_report(tmp_path):
     printed = succeed("demo", tmp_path).out
-    assert 0.27 < float(re.search(r"log loss +(\S+)\n  normalised", printed)[1]) < 0.29
-    assert float(re.search(r"\((\S+)%\) less than a 0.5 threshold", printed)[1]) > 50
-    assert Path(printed.splitlines()[-1].removeprefix("Report: ")).is_file()
+    assert 0.27 < float(re.search(r"log loss +(\S+) .*\n  normalised", printed)[1]) < 0.29
+    assert float(re.search(r"savings over prior +(\S+)", printed)[1]) > 0.1
+    assert Path(re.search("Report: (.+)", printed)[1]).is_file()
     (tmp_path / "job.toml").write_text("# mine now")
     assert "not the demo's own" in refusal("demo", tmp_path)
 

@@ -114,6 +114,8 @@ def calibration(sums: Tally, model: Model) -> Verdict:
     facts = [f"{what} came to {amount(observed)}, where {amount(expected)} was expected"]
     if model.loss.link != Link.IDENTITY and expected:
         facts[0] += f" (a ratio of {observed / expected:.2f})"
+    if found.total.chance < reliability.LEVEL:
+        facts[0] += ", which chance does not explain"
     if found.slope:
         lean = ", so they are too extreme" if found.slope.size < 1 else ", so they are too timid"
         facts.append(

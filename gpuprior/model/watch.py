@@ -15,7 +15,7 @@ from gpuprior.method import drift
 from gpuprior.method.drift import LARGE_PSI, Distribution, Role, Seen
 from gpuprior.method.rows import LabelledRows, Rows
 from gpuprior.model.fitted import Model
-from gpuprior.runtime.device import Array, all_to_host, cast
+from gpuprior.runtime.device import Array, cast
 
 log = logging.getLogger(__name__)
 
@@ -125,17 +125,13 @@ class Watch:
         """A quick look at a few of the rows, which nearly always shows that nothing is broken."""
         if not len(rows):
             return False
-        step = 1 + len(rows) // GLANCE
-        few = all_to_host({name: getattr(rows, name)[:, ::step] for name in ("matrix", "prior", "costs")})
-        absent = np.isnan(few["matrix"]).mean(axis=1)
-        if any(
-            self.model.profiles[at].missing + self.model.profiles[at].unseen < SPARSE
-            for at in np.flatnonzero(absent > 0.75)
-        ):
-            return True
-        others = np.concatenate([few["prior"], few["costs"]])
-        alike = (others == np.fmin.reduce(others, axis=1, keepdims=True)) | np.isnan(others)
-        return bool((alike.mean(axis=1) > 0.75).any())
+        xp, few = rows.xp, slice(None, None, 1 + len(rows) // GLANCE)
+        sparse = xp.asarray([own.missing + own.unseen >= SPARSE for own in self.model.profiles])
+        absent = xp.isnan(rows.matrix[:, few]) & ~sparse[:, None]
+        others = xp.concatenate([rows.prior[:, few], rows.costs[:, few]])
+        unknown = others != others
+        alike = unknown | (others == xp.where(unknown, np.inf, others).min(axis=1, keepdims=True))
+        return bool(xp.concatenate([absent, alike]).sum(axis=1).max() > 0.75 * absent.shape[1])
 
     def describe(self, observed: Observed) -> dict[str, dict[str, Any]]:
         """Each column's shares beside training's, its PSI, and in which of these it has shifted far."""

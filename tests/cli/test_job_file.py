@@ -18,7 +18,7 @@ def test_paths_are_relative_to_the_job_file_and_a_second_run_replaces_its_own_ou
     monkeypatch.chdir(workspace.parent)
     for depth in (1, 2):
         printed = succeed("run", workspace / "job.toml", *WHOLE, "--set", f"model.max_depth={depth}").out
-    assert "less than a 0.5 threshold" in printed
+    assert "better than deciding by the prior alone" in printed
     assert len(pd.read_csv(workspace / "out/scores.csv")) == 300
     assert "Pass --overwrite" in refusal(
         "run",

@@ -13,7 +13,7 @@ from sklearn.ensemble import ExtraTreesClassifier
 import gpuprior
 from gpuprior import Prior, PriorClassifier, PriorRegressor, Rule
 from gpuprior.forest import cuda_layout, walk
-from gpuprior.runtime.device import device_of, histogram, move, to_host
+from gpuprior.runtime.device import choose, device_of, histogram, move, to_host
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -172,6 +172,7 @@ def test_work_is_done_on_the_gpu_that_holds_the_rows_or_else_the_current_one(mac
     with cupy.cuda.Device(1):
         rows, labels = cupy.asarray(ARRAY), cupy.asarray(BAD)
     machine.boosters.clear()
+    choose("cuda")  # the first check for a usable GPU runs on the current one
     before = {address for address, (_, gpu) in machine.allocated.items() if gpu == 0}
     model = PriorClassifier(prior=Prior(column=2), **TINY, variants=2, n_jobs=2).fit(rows, labels)
     assert set(machine.boosters) == {"cuda:1"}
@@ -180,7 +181,9 @@ def test_work_is_done_on_the_gpu_that_holds_the_rows_or_else_the_current_one(mac
     with cupy.cuda.Device(1):
         model.predict_proba(many)
     assert {address for address, (_, gpu) in machine.allocated.items() if gpu == 0} <= before
-    assert list(model.model_.forest.layouts) == [("cuda", 1)]
+    assert set(model.model_.forest.layouts) - {"cpu"} == {
+        ("cuda", 1)
+    }  # a sample's scores are binned on the host
 
 
 @pytest.mark.parametrize("kind", [np.float16, np.int8, bool])

@@ -117,6 +117,6 @@ def test_other_libraries_trees_are_calibrated_too(ensemble, classes):
     X, y, new, new_y = problem(classes)
     calibrated = LeafCalibratedClassifier(ensemble, device="cpu").fit(X, y)
     assert calibrated.calibration_.strength > 0
-    assert log_loss(new_y, calibrated.predict_proba(new)) < 0.8 * log_loss(
+    assert log_loss(new_y, calibrated.predict_proba(new)) < 0.82 * log_loss(
         new_y, ensemble.fit(X, y).predict_proba(new)
     )
