@@ -113,6 +113,8 @@ class Schema:
         self, names: tuple[str, ...], named: bool, needs: tuple[str, ...], source: str
     ) -> tuple[str, ...]:
         """What the model calls each of a table's columns. `needs` must be among them."""
+        if names == needs == self.inputs:
+            return names
         if named and (self.named or set(needs) <= set(names)):
             names = match_names(names, needs)
         elif names != self.inputs:

@@ -5,7 +5,7 @@ outputs by rows.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any
 
@@ -13,13 +13,18 @@ import numpy as np
 
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.nodes import Forest
-from gpuprior.runtime.device import Array, device_of, fused, namespace, using
+from gpuprior.runtime.device import Array, Device, device_of, fused, namespace, using
 
 FIXED_POINT = 1 << 22  # the largest residual, in the units in which they are summed
 
 
+@cache
+def _kernels_of(device: Device) -> Any:
+    return import_module(f"gpuprior.forest.{device}")
+
+
 def _kernels(array: Array) -> Any:
-    return import_module(f"gpuprior.forest.{device_of(array)}")
+    return _kernels_of(device_of(array))
 
 
 def _checked(forest: Forest, matrix: Array) -> Any:

@@ -90,7 +90,7 @@ class Model:
     def response_bytes(self) -> int:
         return 8 * max(1, len(self.target.classes))
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         """About what scoring makes of a row: what the trees see, its prior, and its results twice over."""
         return 4 * len(self.forest.categorical) + 4 * self.response_bytes

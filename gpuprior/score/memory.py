@@ -47,7 +47,7 @@ def score(
     shares = batching.shared_out(table)
     found = within_memory(batch, table) if whole or len(shares) == 1 else batching.each(batch, shares)
     results, unseen, observed = zip(*found, strict=True)
-    if (counts := sum(unseen[1:], unseen[0])).any():
+    if np.count_nonzero(counts := sum(unseen[1:], unseen[0])):
         names = [name for name, count in zip(model.schema.names, counts, strict=True) if count]
         log.warning("%s unseen categories count as missing, in %s.", f"{counts.sum():,}", quoted(names))
     if watch and all(observed):

@@ -29,6 +29,12 @@ Pick = Callable[[FoldedRows], FoldedRows]  # gives the training rows, or the hel
 BLOCK_CELLS = 1 << 21
 
 
+class _Matrix(xgboost.QuantileDMatrix):
+    """XGBoost reads a matrix's types back in every round, a tenth of a small fit, only to label its dumps."""
+
+    feature_types = xgboost.QuantileDMatrix.feature_types.getter(lambda self: None)  # type: ignore[attr-defined]
+
+
 class Side(NamedTuple):
     """The training rows or the held-out ones, as XGBoost is to see them."""
 
@@ -92,11 +98,10 @@ class Boosting:
 
     def _quantised(self, features: Array, cuts: Any, **fields: Array) -> Any:
         xp = namespace(features)
-        types = ["c" if categorical else "q" for categorical in self.categorical[self.order]]
-        matrix = xgboost.QuantileDMatrix(
+        matrix = _Matrix(
             features,
             ref=cuts,
-            feature_types=types if "c" in types else None,  # XGBoost reads them back in every round
+            feature_types=["c" if categorical else "q" for categorical in self.categorical[self.order]],
             enable_categorical=True,
             max_bin=self.params["max_bin"],
             nthread=threads.count(),

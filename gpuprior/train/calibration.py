@@ -21,9 +21,8 @@ from gpuprior.runtime.partitions import Partitions
 from gpuprior.train import solvers
 from gpuprior.train.solvers import Design
 
-STRENGTHS = (0.4, 1.6, 6.4)  # far apart, since the gain may only begin at 1
-PATIENCE = 2
-LEAST_GAIN = 5e-4  # of the held-out loss; the search ends after PATIENCE strengths that gain less
+STRENGTHS = (1.6, 6.4)  # weaker ones add little that a slope on these does not
+LEAST_GAIN = 5e-4  # of the held-out loss; the search ends at a strength that gains less
 INTERCEPT_SD = 1.0
 CHANCE = 2.0  # a step whose gain is z standard errors is scaled by 1 − CHANCE / z²
 
@@ -152,7 +151,7 @@ def calibrate(
         if solver == "native"
         else solvers.external(solver, designs, rounds, STRENGTHS)
     )
-    idle, least = 0, min(platt.total, fitted.total)
+    least = min(platt.total, fitted.total)
     for strength, joined in zip(STRENGTHS, path, strict=False):
         weights = np.split(joined, cuts)
 
@@ -169,9 +168,9 @@ def calibrate(
         found = judged(
             Calibration(slope, intercept, [leaves * own for own in weights], strength), held_out, line
         )
-        idle = 0 if found.total < least * (1 - LEAST_GAIN) else idle + 1
+        gained = found.total < least * (1 - LEAST_GAIN)
         if found.total < least:
             best, least = found, found.total
-        if idle == PATIENCE:
+        if not gained:
             break
     return platt.calibration.towards(best.calibration, _borne_out(platt.losses, best.losses))
