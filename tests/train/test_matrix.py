@@ -216,6 +216,10 @@ def test_the_model_is_sound(cell, request, tmp_path):
     loss = fresh.get("log_loss") or fresh["deviance"]
     before = regret(cell, truth, prior, weight)
     assert regret(cell, truth, found, weight) < (before + 0.03 * loss if slack > 1 else 0.9 * before)
+    if (cell.weights, cell.calibration, cell.validation) == ("heavy", "leaves", False):
+        local = cell._replace(calibration="none", cluster=False)
+        plain = response_of(estimator(local).fit(*arguments(local, 8000, 0, as_trained=True)), X)
+        assert regret(cell, truth, found, weight) < 1.1 * regret(cell, truth, plain, weight)
     # Only calibration sets the totals. Without it, XGBoost 3.5 gives a rare class too little.
     off = 0.15 * slack * (2 if (cell.task, cell.calibration) == ("classes", "none") else 1)
     assert found.sum(axis=0) == pytest.approx(truth.sum(axis=0), rel=off)
