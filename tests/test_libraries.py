@@ -13,6 +13,7 @@ import pytest
 import xgboost
 from numba.core.errors import NumbaError
 
+from gpuprior import PriorClassifier
 from gpuprior.forest import simd
 from gpuprior.forest.xgb import first_line
 
@@ -84,3 +85,14 @@ def test_dask_still_tells_when_it_last_heard_from_each_worker():
         assert cluster._heard[address][0] == pytest.approx(
             cluster.client.scheduler_info()["started"], abs=120
         )
+
+
+def test_xgboost_keeps_categories_though_the_matrix_does_not_report_them():
+    codes = np.arange(600)[:, None] % 6
+    forest = (
+        PriorClassifier(categorical=[0], n_estimators=3, device="cpu")
+        .fit(codes, codes[:, 0] % 2)
+        .model_.forest
+    )
+    assert len(forest.order.splits) > 0
+    assert forest.code_counts[forest.order.splits].all()
