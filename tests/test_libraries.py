@@ -14,7 +14,7 @@ import xgboost
 from numba.core.errors import NumbaError
 
 from gpuprior import PriorClassifier
-from gpuprior.forest import simd
+from gpuprior.forest import compiled
 from gpuprior.forest.xgb import first_line
 
 ROOT = Path(__file__).parents[1]
@@ -62,7 +62,7 @@ except ValueError as error:
 
 def test_numba_still_leaves_out_reference_counts_when_asked():
     with pytest.raises(NumbaError, match="NRT"):
-        simd.inline(lambda: np.zeros(1))()
+        compiled.inline(lambda: np.zeros(1))()
 
 
 def test_numba_still_names_a_cache_file_by_the_qualified_name():
@@ -71,9 +71,9 @@ def test_numba_still_names_a_cache_file_by_the_qualified_name():
     def unchanging():
         return 1
 
-    kernel = simd.kernel(unchanging)
+    kernel = compiled.kernel(unchanging)
     kernel()
-    assert list(Path(kernel.stats.cache_path).glob(f"*unchanging_{simd._SOURCES:08x}*"))
+    assert list(Path(kernel.stats.cache_path).glob(f"*unchanging_{compiled._SOURCES:08x}*"))
 
 
 @pytest.mark.xdist_group("cluster")

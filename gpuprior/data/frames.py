@@ -77,7 +77,8 @@ def _array(values: Any, source: str) -> Array:
         return values if library_of(values) == "cupy" else import_module("cupy").asarray(values)
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(values):
         raise InputError(
-            f"{source} is sparse, where an absent entry could be zero or missing. Pass a dense array."
+            f"{source} is sparse, where an absent entry could be zero or missing. Pass a dense array that "
+            "says which. To XGBoost it is missing: write NaN there, or import the booster with missing=0."
         )
     if isinstance(values, np.ma.MaskedArray):
         values = np.ma.filled(values.astype(float if values.dtype.kind in "fiub" else object), np.nan)

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuprior.data import spelling
+from gpuprior.data.conventions import Convention, exact_codes
 from gpuprior.data.spelling import Text
 from gpuprior.data.table import Table, match_names, per_row, require
 from gpuprior.errors import InputError
@@ -61,12 +62,21 @@ class Feature:
     origin: float = 0.0  # subtracted first, where float32 could not tell the values apart
     capped: bool = False  # training met infinity, so values are clipped to HUGE
     date_format: str | None = None  # settles 01/02/2024
+    zoned: bool | None = None  # whether training's times had a zone, where that is known
+    convention: Convention | None = None  # of the library from which the model came
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.levels)
 
+    def codes(self, table: Table) -> tuple[Array, int]:
+        if self.convention and self.convention.holds == "text":
+            return exact_codes(table, self.name, self.vocabulary.exact)
+        return self.vocabulary.encode(table, self.name)
+
     def numbers(self, table: Table) -> Array:
+        if self.convention:
+            return self.convention.numbers(table, self.name)
         values = table.numbers(self.name) if self.kind == "number" else self._seconds(table)
         if self.origin:
             values = values.astype(np.float64) - self.origin
@@ -140,7 +150,7 @@ class Schema:
             matrix = staging((len(self.features), len(table)), table.device, device)
             for at, feature in enumerate(self.features):
                 if feature.kind == "category":
-                    matrix[at], unseen[at] = feature.vocabulary.encode(table, feature.name)
+                    matrix[at], unseen[at] = feature.codes(table)
                 else:
                     values = feature.numbers(table)
                     matrix[at] = values if table.device == "cpu" else cast(values, np.float32)

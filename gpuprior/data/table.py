@@ -38,12 +38,16 @@ def check_names(names: tuple[str, ...], source: str) -> None:
 
 @lru_cache(64)
 def match_names(names: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]:
-    """`names`, respelt where exactly one differs from a wanted name only in letter case."""
+    """`names`, respelt where exactly one differs from a wanted name only in case, or in spaces for _."""
+
+    def key(name: str) -> str:  # LightGBM stores "loan amount" as "loan_amount"
+        return name.casefold().replace(" ", "_")
+
     present, claimed = set(names), set(wanted)
-    spare = Counter(name.casefold() for name in names if name not in claimed)
-    absent = {name.casefold(): name for name in wanted if name not in present}
+    spare = Counter(key(name) for name in names if name not in claimed)
+    absent = {key(name): name for name in wanted if name not in present}
     return tuple(
-        absent.get(name.casefold(), name) if name not in claimed and spare[name.casefold()] == 1 else name
+        absent.get(key(name), name) if name not in claimed and spare[key(name)] == 1 else name
         for name in names
     )
 

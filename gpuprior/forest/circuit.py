@@ -17,13 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuprior.forest.compiled import inline, kernel
 from gpuprior.forest.nodes import Forest, starts_of
 from gpuprior.forest.simd import (
     LANES,
     PERMUTED,
     WIDTH,
-    inline,
-    kernel,
     load,
     load_widened,
     lookup,

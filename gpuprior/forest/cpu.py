@@ -12,9 +12,10 @@ import numpy as np
 
 from gpuprior.forest import circuit as sliced
 from gpuprior.forest.circuit import BLOCK, Circuit, Scratch
+from gpuprior.forest.compiled import inline, kernel
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.nodes import Forest, starts_of
-from gpuprior.forest.simd import LANES, PERMUTED, inline, kernel, load, load_widened, lookup, store, transpose
+from gpuprior.forest.simd import LANES, PERMUTED, load, load_widened, lookup, store, transpose
 from gpuprior.runtime import threads
 
 if TYPE_CHECKING:

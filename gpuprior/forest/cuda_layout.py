@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuprior.data.conventions import keys_of
 from gpuprior.forest.nodes import Forest, starts_of
 
 SHARED_BYTES = 48 * 1024  # what a block may have without opting in, which `cupyx.jit` cannot do
@@ -62,16 +63,6 @@ class Layout(NamedTuple):
     fours: np.ndarray  # the roots by output and then by their dearest test, padded to fours
     stretches: np.ndarray  # of `fours`, for each output and test
     leaf_places: np.ndarray  # in `nodes`, by rank
-
-
-def keys_of(values: np.ndarray) -> np.ndarray:
-    """The keys of float32 numbers.
-
-    >>> keys_of(np.array([-1e-45, -0.0, 0.0, 1e-45], np.float32)).tolist()
-    [-1, 0, 0, 1]
-    """
-    bits = values.view(np.int32)
-    return np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 def tile_bytes(columns: int, block: tuple[int, int]) -> int:

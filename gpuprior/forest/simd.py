@@ -5,15 +5,15 @@ bounds, and an index counts elements from the start of a contiguous array.
 """
 
 import operator
-import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from llvmlite import binding, ir
-from numba import config, njit, types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+
+from gpuprior.forest.compiled import inline
 
 WIDTH = 64
 LANES = WIDTH // 4  # of float32 or int32
@@ -21,22 +21,6 @@ PERMUTED = 2 * LANES  # the entries that one permute reads; tables end in this m
 
 _features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 CAN_PERMUTE = bool(config.ENABLE_AVX) and "+avx512f" in _features
-
-# Without reference counts an array argument costs nothing, and no such function can allocate.
-_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
-_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-
-inline = njit(forceinline=True, **_OPTIONS)
-
-
-def kernel(function: Any) -> Any:
-    """Compile once and keep the result on disk: beside the package, or else in the user's cache."""
-    # Numba watches only the function's own file, and would keep stale code from the others.
-    function.__qualname__ += f"_{_SOURCES:08x}"
-    try:
-        return njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # nowhere to write
-        return njit(**_OPTIONS)(function)
 
 
 class Vector(types.Type):

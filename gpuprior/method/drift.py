@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gpuprior.forest.simd import kernel
+from gpuprior.forest.compiled import kernel
 from gpuprior.runtime.device import Array, all_to_host, device_of, histogram, namespace
 
 Role: TypeAlias = Literal["feature", "prior", "exposure", "cost", "score"]

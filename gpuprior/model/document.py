@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from gpuprior.data.conventions import Convention
 from gpuprior.data.profile import Profile
 from gpuprior.data.schema import Feature, Schema
 from gpuprior.data.target import Target
@@ -29,6 +30,14 @@ class _Part(BaseModel):
     model_config = ConfigDict(extra="forbid", from_attributes=True, defer_build=True)
 
 
+class _Convention(_Part):
+    holds: Literal["numbers", "codes", "text", "values", "unnamed", "anything"]
+    cuts: _Numbers
+    missing: tuple[float, float] | None
+    required: bool
+    least_levels: int
+
+
 class _Feature(_Part):
     name: str
     kind: Literal["number", "category", "time"]
@@ -36,6 +45,8 @@ class _Feature(_Part):
     origin: float
     capped: bool
     date_format: str | None
+    zoned: bool | None
+    convention: _Convention | None
 
 
 class _Columns(_Part):
@@ -153,6 +164,7 @@ class Document(_Part):
 
 
 _CLASSES: dict[type, Any] = {
+    _Convention: Convention,
     _Feature: Feature,
     _Columns: Schema,
     _Target: Target,

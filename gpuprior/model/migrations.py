@@ -13,7 +13,10 @@ def _renamed(table: Plain, **new_names: str) -> Plain:
 def _from_1(document: Plain) -> Plain:
     profiles = [_renamed(own, spread="robust_sd") for own in document["profiles"]]
     history: Plain = _renamed(document["history"]) | {"recalibrations": []}
+    columns: Plain = _renamed(document["schema"])
+    columns["features"] = [_renamed(own) | {"zoned": None, "convention": None} for own in columns["features"]]
     return _renamed(document, schema="columns") | {
+        "columns": columns,
         "profiles": profiles,
         "history": history,
         "distributions": [],
