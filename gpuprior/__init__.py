@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gpuprior.estimators.cost_sensitive import CostSensitiveClassifier
     from gpuprior.estimators.density import DensityFeatures
     from gpuprior.estimators.leaf_calibrated import LeafCalibratedClassifier
-    from gpuprior.estimators.loading import from_xgboost, load
+    from gpuprior.estimators.loading import from_lightgbm, from_sklearn, from_xgboost, load
     from gpuprior.method.costs import Costs
     from gpuprior.method.priors import Prior
     from gpuprior.method.rules import Rule
@@ -28,6 +28,8 @@ __all__ = [
     "PriorRegressor",
     "ResourceError",
     "Rule",
+    "from_lightgbm",
+    "from_sklearn",
     "from_xgboost",
     "load",
 ]
@@ -35,7 +37,7 @@ __all__ = [
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     **dict.fromkeys(["PriorClassifier", "PriorRegressor"], "estimators.boosted"),
-    **dict.fromkeys(["from_xgboost", "load"], "estimators.loading"),
+    **dict.fromkeys(["from_lightgbm", "from_sklearn", "from_xgboost", "load"], "estimators.loading"),
     "CostSensitiveClassifier": "estimators.cost_sensitive",
     "DensityFeatures": "estimators.density",
     "LeafCalibratedClassifier": "estimators.leaf_calibrated",

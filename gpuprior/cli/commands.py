@@ -198,6 +198,47 @@ def inspect(model: ModelFile, as_json: Json = False) -> None:
     terminal.say(json.dumps(described, indent=2) if as_json else terminal.description(described))
 
 
+@app.command("import")
+def import_(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="An XGBoost or LightGBM model file.")],
+    out: Annotated[str, typer.Option(metavar="MODEL", help="Where to write the gpuprior model.")],
+    classes: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help="The names of classes 0, 1, …; of two, the positive one last."),
+    ] = None,
+    costs: CostsFile = None,
+    margin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN", help="Its base_margin or init_score. With several classes, one for each."
+        ),
+    ] = None,
+    exposure: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Predictions are proportional to it.")
+    ] = None,
+    trained_on: Annotated[
+        str | None, typer.Option(metavar="rates|totals", help="How XGBoost was given the exposure.")
+    ] = None,
+    rounds: Annotated[str | None, typer.Option(metavar="N|all", help="The rounds to use.")] = None,
+    missing: Annotated[
+        float | None, typer.Option(help="The number that stands for missing; 0 after sparse rows.")
+    ] = None,
+    categories: Annotated[
+        str | None,
+        typer.Option(metavar="FILE.json", help="Each column's levels, in the order of their codes."),
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The target, for evaluate to find.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn another library's model into a gpuprior model, with what its file does not record."""
+    from gpuprior.cli import exchange
+
+    told = exchange.told(classes, margin, exposure, rounds, missing, categories, trained_on)
+    exchange.import_(file, out, told, costs, target, overwrite)
+
+
 @app.command()
 def export(
     model: ModelFile,
@@ -205,9 +246,9 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a stock XGBoost model, with its vocabulary and prior beside it."""
-    from gpuprior.cli import models
+    from gpuprior.cli import exchange
 
-    models.export(model, out, overwrite)
+    exchange.export(model, out, overwrite)
 
 
 @app.command()

@@ -41,7 +41,14 @@ class DataSection(Section):
 
 class ModelSection(Settings):
     path: str
-    booster: str | None = None  # an XGBoost model to calibrate, in place of growing trees
+    booster: str | None = None  # an XGBoost or LightGBM model to calibrate, in place of growing trees
+
+
+class BoosterSection(Section):
+    rounds: int | str | None = None
+    missing: float | None = None
+    categories: dict[str, list[Any]] | None = None
+    trained_on: str | None = None
 
 
 class RuleSection(Section):
@@ -75,6 +82,7 @@ class CostsFile(Section):
 class Job(Section):
     data: DataSection
     model: ModelSection
+    booster: BoosterSection = BoosterSection()
     prior: PriorSection | None = None
     densities: dict[str, str] = Field(default_factory=dict)
     costs: dict[str, dict[str, Any]] | None = None

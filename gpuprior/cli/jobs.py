@@ -15,16 +15,18 @@ from gpuprior.errors import InputError
 from gpuprior.evaluate.evaluation import Evaluation, check_report_path
 from gpuprior.evaluate.pipeline import evaluate, out_of_fold
 from gpuprior.evaluate.verdicts import NAMES
-from gpuprior.exchange import boosters
+from gpuprior.exchange.foreign import Told
+from gpuprior.exchange.model_files import import_file
 from gpuprior.files.dataset import FileDataset
 from gpuprior.files.location import Location, protect
 from gpuprior.files.sources import Source
 from gpuprior.model import archive
 from gpuprior.model.description import describe
 from gpuprior.model.fitted import Model
+from gpuprior.model.labelled import named_after
 from gpuprior.model.watch import refuse_broken
 from gpuprior.runtime.device import Device
-from gpuprior.runtime.partitions import Runner
+from gpuprior.runtime.partitions import Partitions, Runner
 from gpuprior.score import run
 from gpuprior.train import distributions, pipeline, preparation
 from gpuprior.train.held_out import as_evaluated, by_fold
@@ -76,16 +78,20 @@ def _open_inputs(job: Job, job_file: Location, dialect: Dialect, *, whole: bool,
     return inputs
 
 
-def _imported(path: str, data: Dataset, roles: Roles) -> Model:
+def _imported(job: Job, path: str, data: Dataset) -> Model:
     """A booster's classes are numbered in the sorted order of the labels, with `positive` as 1."""
-    booster, labelling, classes = boosters.read_booster(Location.of(path)), roles.labelling, None
-    if boosters.from_booster(booster).target.classes:
+    roles, labelling, classes = job.roles, job.roles.labelling, None
+    told = Told(**dict(job.booster))
+    with terminal.quietly():
+        classifies = import_file(Location.of(path), told).target.classes
+    if classifies:
         target = learn_classes(preparation.read(data, (labelling.target,)), labelling.target, roles.positive)
         if len(target.classes) == 2:
             target.require_positive("A booster's margin")
         classes = target.classes
-    model = boosters.from_booster(booster, roles.prior, classes).with_costs(roles.costs)
-    return replace(model, target=replace(model.target, column=labelling.target), weight=labelling.weight)
+    model = import_file(Location.of(path), replace(told, prior=roles.prior, classes=classes))
+    model = replace(model, target=replace(model.target, column=labelling.target), weight=labelling.weight)
+    return named_after(model.with_costs(roles.costs), data)
 
 
 def _train(job: Job, inputs: Inputs, runner: Runner, device: Device, *, tune: bool) -> Trained:
@@ -93,6 +99,9 @@ def _train(job: Job, inputs: Inputs, runner: Runner, device: Device, *, tune: bo
     if tune and (job.tune is None or settings.booster):
         raise InputError("Tuning needs a [tune] table with a grid, and no model.booster.")
     data = FileDataset(inputs.train, roles.labelling, runner)
+    start = _imported(job, settings.booster, data) if settings.booster else None
+    if start and settings.calibration == "none":
+        return Trained(start, [], Partitions([]))
     ungrouped = roles.labelling._replace(group=None)
     return pipeline.train(
         data,
@@ -104,7 +113,7 @@ def _train(job: Job, inputs: Inputs, runner: Runner, device: Device, *, tune: bo
         if inputs.validation
         else None,
         grid=job.tune if tune else None,
-        start=_imported(settings.booster, data, roles) if settings.booster else None,
+        start=start,
     )
 
 
@@ -198,7 +207,8 @@ def calibrate(
         data = replace(data, labelling=data.labelling._replace(group=group))
         settings, device = Settings.checked(recorded, path), models.device_for(runner, shared)
         trained = pipeline.train(data, Roles(data.labelling), settings, runner, device, start=model)
-        allowed = match_names(tuple(allow), model.needs)
+        allowed = match_names(tuple(allow), model.needs_to_decide)
+        require(model.needs_to_decide, allowed, "The model", ", which is to be allowed")
         refuse_broken(distributions.broken(model, trained.rows), allowed, source.where, "no model is saved")
     archive.save(trained.model, where)
     terminal.say(terminal.recalibration(describe(trained.model), time.perf_counter() - began, where))

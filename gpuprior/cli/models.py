@@ -1,6 +1,5 @@
 """What commands do with a model file: open it, score with it, evaluate it, export it."""
 
-import json
 import logging
 import os
 from collections.abc import Sequence
@@ -12,10 +11,10 @@ from gpuprior.data.dataset import TARGET, Labelling
 from gpuprior.data.table import match_names
 from gpuprior.errors import CheckError, InputError, nearest, quoted
 from gpuprior.evaluate.rival import Rival
+from gpuprior.exchange.model_files import open_model
 from gpuprior.files.dataset import FileDataset
-from gpuprior.files.location import Location, protect
+from gpuprior.files.location import Location
 from gpuprior.files.sources import Source
-from gpuprior.model import archive
 from gpuprior.model.fitted import Model
 from gpuprior.model.watch import NOT_CHECKED, shift_notices
 from gpuprior.runtime.device import Device, gpu_fault
@@ -26,7 +25,10 @@ log = logging.getLogger(__name__)
 
 
 def load(path: str, costs: str | None = None) -> Model:
-    model = archive.load(Location.of(path))
+    return with_costs_from(open_model(Location.of(path)), costs)
+
+
+def with_costs_from(model: Model, costs: str | None) -> Model:
     if not costs:
         return model
     from gpuprior.cli.job_file import read_costs
@@ -55,6 +57,8 @@ def score(
     overwrite: bool,
 ) -> dict[str, Any]:
     where = Location.of(out)
+    if not model.schema.named and source.names != model.schema.inputs:
+        terminal.warning(f"This model has no column names, so those of {source.where} go by position.")
     with terminal.progress(source.rows) as advance:
         summary = run.score(
             model, source, where, runner, device, keep=keep, allow=allow, overwrite=overwrite, advance=advance
@@ -107,7 +111,7 @@ def rival(given: str, source: Source, folder: Location | None = None) -> Rival:
             f'"{given}" is neither a model file nor a column of {source.where}. '
             f"{nearest(given, source.names)}"
         )
-    return Rival(str(where), archive.load(where))
+    return Rival(str(where), open_model(where))
 
 
 def labelled(
@@ -121,7 +125,7 @@ def labelled(
     """Rows whose target and weights go by training's names, unless these are given."""
     target = target or model.target.column
     if target == TARGET:
-        raise InputError("This model was trained on a target without a name. Name the column with --target.")
+        raise InputError("This model does not record its target's name. Name the column with --target.")
     if not weight and model.weight:
         weight = model.weight if model.weight in match_names(source.names, (model.weight,)) else None
         if not weight:
@@ -129,25 +133,3 @@ def labelled(
                 '%s lacks the weight column "%s", so every row counts the same.', source.where, model.weight
             )
     return FileDataset(source, Labelling(target, weight), runner, sampled)
-
-
-def export(path: str, out: str, overwrite: bool) -> None:
-    from gpuprior.exchange import boosters
-
-    model, where = load(path), Location.of(out)
-    stem, _, form = where.name.rpartition(".")
-    if form not in ("ubj", "json"):
-        raise InputError(f"XGBoost reads a model from a .ubj or .json file, which {where} is not.")
-    beside = where.parent / f"{stem}.gpuprior.json"
-    protect(where, [Location.of(path)])
-    if where.exists() and not overwrite:
-        raise InputError(f"{where} exists already. Pass --overwrite to replace it.")
-    beside.write(json.dumps(boosters.companion(model), indent=2).encode())
-    where.write(bytes(boosters.to_booster(model).save_raw(form)))
-    if model.prior.needs:
-        terminal.warning(
-            "This model has a prior. Without it as base_margin, XGBoost predicts wrongly and does not warn."
-        )
-    if model.variants:
-        terminal.warning("Variants are not exported, so XGBoost's probabilities will differ a little.")
-    terminal.say(f"XGBoost model: {where}\nVocabulary and prior: {beside}")

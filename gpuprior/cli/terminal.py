@@ -45,6 +45,16 @@ def show_notices() -> None:
 
 
 @contextmanager
+def quietly() -> Iterator[None]:
+    """For a first look at something, whose notices the second would repeat."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextmanager
 def progress(rows: int | None) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal; in a log file, a line for each million rows or tenth of the job."""
     if not sys.stderr.isatty():
@@ -88,10 +98,19 @@ def table(rows: Iterable[Sequence[Any]], indent: str = "") -> str:
     return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def _trees(model: dict[str, Any]) -> str:
+    rounds, imported = model["rounds"], model["imported"]
+    if imported:
+        saved = f"{imported['saved_rounds']:,} rounds that {imported['library']} saved"
+        return f"{model['trees']:,}, from {rounds[0]:,} of the {saved}"
+    folds = f"{len(rounds)} folds that grew " * (len(rounds) > 1)
+    return f"{model['trees']:,}, from {folds}{_cell(rounds)} rounds"
+
+
 def _learnt(model: dict[str, Any]) -> list[tuple[str, Any]]:
     prior, calibration, variants = model["prior"], model["calibration"], model["variants"]
     lines = [
-        ("base rate", prior["base_rate"] if not prior["margin"] else None),
+        ("base rate", prior["base_rate"] if not (prior["margin"] or model["imported"]) else None),
         ("prior column", prior["column"] and f"{_cell(prior['column'])}, with slope {prior['slope']:.3f}"),
         *((f"prior {key.replace('_', ' ')}", prior[key]) for key in ("margin", "exposure", "negative_rate")),
         *(
@@ -104,7 +123,11 @@ def _learnt(model: dict[str, Any]) -> list[tuple[str, Any]]:
         ),
         ("monotone", model["monotone_constraints"]),
         ("densities", model["densities"]),
-        ("trees", f"{model['trees']:,}, from rounds {_cell(model['rounds'])}"),
+        ("trees", _trees(model)),
+        (
+            "not probabilities",
+            (cause := (model["imported"] or {}).get("reweighted_by")) and f"because of {cause}",
+        ),
         (
             "calibration",
             f"leaf strength {calibration['strength']:g}, slope {calibration['slope']:.3f}"
@@ -141,7 +164,8 @@ def _tuning(grid: list[dict[str, Any]]) -> list[str]:
 def training(model: dict[str, Any], seconds: float, path: object) -> str:
     labels = [feature["name"] for feature in model["features"] if feature["kind"] == "category"]
     features = f"{len(model['features']):,} features ({len(labels):,} categorical)"
-    heading = f"Trained on {model['training_rows']:,} rows and {features} in {seconds:.1f} s"
+    done = f"Trained on {model['training_rows']:,} rows and" if model["training_rows"] else "Imported"
+    heading = f"{done} {features} in {seconds:.1f} s"
     return "\n".join(
         [*_tuning(model["tuning"]), heading, table([*_learnt(model), ("model", str(path))], "  ")]
     )

@@ -1,5 +1,6 @@
 """How another library reads a column, so that an imported model's rows reach that library's leaves."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -92,6 +93,7 @@ class Convention:
     missing: tuple[float, float] | None = None  # the least and the greatest number that stand for it
     required: bool = False  # the library refuses a missing value
     least_levels: int = 0  # of unnamed categories, going by the trees
+    coded: bool = False  # a bare array of numbers holds a category's codes, not its levels
 
     @cached_property
     def narrowing(self) -> Narrowing:
@@ -101,14 +103,39 @@ class Convention:
         if self.holds == "anything":
             return move(np.zeros(len(table), np.float32), table.device)
         values = self._frame_codes(table, name) if self.holds == "unnamed" else table.numbers(name)
-        xp = namespace(values)
         if self.required and (absent := values != values).any():
             table.refuse(absent, name, "column", "which the library that made this model does not accept.")
+        if self.holds == "codes":
+            values = namespace(values).trunc(cast(values, np.float64))
+        return self._as_compared(values)
+
+    def codes(
+        self, table: Table, name: str, levels: spelling.Text, loose: Callable[[spelling.Text], np.ndarray]
+    ) -> tuple[Array, int]:
+        """Each row's place among the levels, or NaN, and how many rows hold something else."""
+        if self.coded and not table.named and table.storage(name) == "number":
+            return self._as_compared(table.numbers(name)), 0
+        values, places = table.distinct(name)
+        tidied, kind = spelling.spelt(values), values.type
+        if self.holds == "values":
+            codes = _by_value(loose(tidied), tidied, levels)
+        else:
+            is_text = (
+                pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
+            )
+            found = pc.index_in(values.cast(pa.string()) if is_text else tidied, levels)
+            # A CSV file may pad its cells.
+            codes = spelling.floats(found if table.typed else pc.coalesce(found, pc.index_in(tidied, levels)))
+        unseen = np.isnan(codes) & ~spelling.nulls(tidied)
+        count = int(per_row(unseen, places, False).sum()) if unseen.any() else 0
+        return per_row(self._as_compared(codes).astype(np.float32), places, np.nan), count
+
+    def _as_compared(self, values: Array) -> Array:
         if self.missing:
             wide = cast(values, np.float64)
-            values = xp.where((wide >= self.missing[0]) & (wide <= self.missing[1]), np.nan, wide)
-        if self.holds == "codes":
-            return xp.trunc(cast(values, np.float64))
+            values = namespace(wide).where(
+                (wide >= self.missing[0]) & (wide <= self.missing[1]), np.nan, wide
+            )
         return self.narrowing(values) if self.cuts else values
 
     def _frame_codes(self, table: Table, name: str) -> Array:
@@ -127,15 +154,11 @@ class Convention:
         return namespace(codes).where(codes < 0, np.nan, codes)
 
 
-def exact_codes(table: Table, name: str, levels: spelling.Text) -> tuple[Array, int]:
-    """Each row's place among text levels, or NaN, and how many rows hold other text."""
-    values, places = table.distinct(name)
-    tidied = spelling.spelt(values)
-    kind = values.type
-    is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
-    codes = pc.index_in(values.cast(pa.string()) if is_text else tidied, levels)
-    if not table.typed:  # a CSV file may pad its cells
-        codes = pc.coalesce(codes, pc.index_in(tidied, levels))
-    unseen = spelling.nulls(codes) & ~spelling.nulls(tidied)
-    count = int(per_row(unseen, places, False).sum()) if unseen.any() else 0
-    return per_row(spelling.floats(codes).astype(np.float32), places, np.nan), count
+def _by_value(codes: np.ndarray, text: spelling.Text, levels: spelling.Text) -> np.ndarray:
+    """Where no spelling has matched, a fraction still may: one side held it in float32."""
+    if (codes < 0).any():
+        found, known = (spelling.parse_numbers(own, None)[0] for own in (text, levels))
+        fractions = pa.array(known.astype(np.float32), mask=~(known % 1 > 0))
+        near = pc.index_in(pa.array(found.astype(np.float32)), fractions, skip_nulls=True)
+        return np.where(codes < 0, spelling.floats(near), codes)
+    return codes

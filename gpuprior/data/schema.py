@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gpuprior.data import spelling
-from gpuprior.data.conventions import Convention, exact_codes
+from gpuprior.data.conventions import Convention
 from gpuprior.data.spelling import Text
 from gpuprior.data.table import Table, match_names, per_row, require
 from gpuprior.errors import InputError
@@ -70,8 +70,8 @@ class Feature:
         return Vocabulary(self.levels)
 
     def codes(self, table: Table) -> tuple[Array, int]:
-        if self.convention and self.convention.holds == "text":
-            return exact_codes(table, self.name, self.vocabulary.exact)
+        if self.convention:
+            return self.convention.codes(table, self.name, self.vocabulary.exact, self.vocabulary.find)
         return self.vocabulary.encode(table, self.name)
 
     def numbers(self, table: Table) -> Array:

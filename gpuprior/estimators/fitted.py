@@ -21,9 +21,8 @@ from gpuprior.estimators.arguments import (
 from gpuprior.evaluate.evaluation import Evaluation
 from gpuprior.evaluate.pipeline import evaluate
 from gpuprior.evaluate.rival import Rival
-from gpuprior.exchange import boosters
+from gpuprior.exchange import xgboost_out
 from gpuprior.files.location import Location
-from gpuprior.forest import walk
 from gpuprior.method.costs import Costs, as_costs
 from gpuprior.method.rows import Rows
 from gpuprior.model import archive
@@ -138,7 +137,7 @@ class Fitted(ScoredOnHost, TransformerMixin, BaseEstimator):
         return np.array(model.names_of_features(names_out(model.schema, input_features)), object)
 
     def apply(self, X: Any) -> Any:
-        """XGBoost's node number of each row's leaf.
+        """Each row's leaf, as the library that grew the trees numbers it.
 
         Parameters
         ----------
@@ -148,10 +147,7 @@ class Fitted(ScoredOnHost, TransformerMixin, BaseEstimator):
         -------
         int32 array of shape (rows, trees)
         """
-        model = self._model
-        return self._by_rows(
-            X, lambda rows: walk.leaf_numbers(model.forest, model.features(rows.matrix)), whole=True
-        )
+        return self._by_rows(X, self._model.leaves, whole=True)
 
     def decide(self, X: Any, costs: Costs | None = None) -> Any:
         """Probabilities, the prediction and, with costs, the action of least expected cost.
@@ -245,11 +241,28 @@ class Fitted(ScoredOnHost, TransformerMixin, BaseEstimator):
         """
         archive.save(self._model, Location.of(path))
 
-    def to_xgboost(self) -> Any:
+    def to_xgboost(self, *, feature_names: bool = False) -> Any:
         """The trees, with the calibration folded in and no variants. See `transform` and `base_margin`.
+
+        For another version of XGBoost than the one installed, use `export`.
+
+        Parameters
+        ----------
+        feature_names : bool, default False
+            Whether the booster has its columns' names. XGBoost then wants them in a `DMatrix` too.
 
         Returns
         -------
         xgboost.Booster
         """
-        return boosters.to_booster(self._model)
+        return xgboost_out.to_booster(self._model, named=feature_names)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a model for any XGBoost from 1.7 on, with its vocabulary and prior beside it.
+
+        Parameters
+        ----------
+        path : str or path
+            Ending in .ubj or .json.
+        """
+        xgboost_out.export(self._model, Location.of(path))

@@ -1,11 +1,12 @@
 """The ways to get an estimator ready-fitted."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuprior.estimators.boosted import PriorClassifier, PriorRegressor
-from gpuprior.exchange import boosters
+from gpuprior.exchange import lightgbm_in, model_files, xgboost_in
+from gpuprior.exchange.foreign import Told
 from gpuprior.files.location import Location
 from gpuprior.method.costs import Costs, as_costs
 from gpuprior.method.priors import Prior
@@ -58,24 +59,113 @@ def from_xgboost(
     *,
     classes: Sequence[Any] | None = None,
     costs: Costs | None = None,
+    rounds: int | str | None = None,
+    missing: float | None = None,
+    categories: Any = None,
+    trained_on: str | None = None,
     device: str = "auto",
 ) -> PriorClassifier | PriorRegressor:
     """Score as an XGBoost model does, through our kernels.
 
     Parameters
     ----------
-    booster : xgboost.Booster or one of XGBoost's estimators
+    booster : xgboost.Booster, one of XGBoost's estimators, or the path of a saved model
     prior : Prior, optional
         The margin that it was trained with, if any.
     classes : list, optional
-        The names of its classes 0, 1, and so on.
+        The names of its classes 0, 1, and so on. Of two, the second is the positive one.
     costs : Costs, optional
+    rounds : int or "all", optional
+        How many to use. By default, up to the best one if it stopped early.
+    missing : float, optional
+        The number that stands for a missing value, where the model does not record it. For a
+        booster that was trained on sparse rows, 0.
+    categories : frame or dict, optional
+        Where the model lacks its categories' names: the training frame, or each column's levels in
+        the order of their codes.
+    trained_on : {"rates", "totals"}, optional
+        With `Prior(exposure=)`: rates weighted by the exposure, or totals with its log as the margin.
     device : {"auto", "cpu", "cuda"}, default "auto"
 
     Returns
     -------
     PriorClassifier or PriorRegressor
     """
-    return _estimator(
-        boosters.from_booster(booster, prior, classes).with_costs(as_costs(costs)), device=device
+    told = Told(prior, classes, rounds, missing, categories, trained_on)
+    return _imported(booster, "xgboost", xgboost_in.from_object, told, costs, device)
+
+
+def from_lightgbm(
+    booster: Any,
+    prior: Prior | None = None,
+    *,
+    classes: Sequence[Any] | None = None,
+    costs: Costs | None = None,
+    rounds: int | str | None = None,
+    missing: float | None = None,
+    categories: Any = None,
+    trained_on: str | None = None,
+    device: str = "auto",
+) -> PriorClassifier | PriorRegressor:
+    """Score as a LightGBM model does, through our kernels. A file needs no LightGBM.
+
+    Parameters
+    ----------
+    booster : lightgbm.Booster, one of LightGBM's estimators, or the path of a saved model
+    prior : Prior, optional
+        The `init_score` that it was trained with, if any.
+    classes, costs, rounds, missing, categories, device
+        As for `from_xgboost`.
+    trained_on : {"rates", "totals"}, optional
+        It makes no difference here, since LightGBM keeps its base rate in its trees.
+
+    Returns
+    -------
+    PriorClassifier or PriorRegressor
+    """
+    told = Told(prior, classes, rounds, missing, categories, trained_on)
+    return _imported(booster, "lightgbm", lightgbm_in.from_object, told, costs, device)
+
+
+def from_sklearn(
+    estimator: Any,
+    prior: Prior | None = None,
+    *,
+    classes: Sequence[Any] | None = None,
+    costs: Costs | None = None,
+    rounds: int | str | None = None,
+    device: str = "auto",
+) -> PriorClassifier | PriorRegressor:
+    """Score as scikit-learn's gradient boosting does, histogram or classic, through our kernels.
+
+    Parameters
+    ----------
+    estimator : a fitted HistGradientBoosting or GradientBoosting classifier or regressor
+    prior : Prior, optional
+        `Prior(exposure=)` for a model that was trained on rates.
+    classes, costs, rounds, device
+        As for `from_xgboost`.
+
+    Returns
+    -------
+    PriorClassifier or PriorRegressor
+    """
+    from gpuprior.exchange import sklearn_in
+
+    model = sklearn_in.from_object(estimator, Told(prior, classes, rounds))
+    return _estimator(model.with_costs(as_costs(costs)), device=device)
+
+
+def _imported(
+    given: Any,
+    library: str,
+    from_object: Callable[[Any, Told], Model],
+    told: Told,
+    costs: Costs | None,
+    device: str,
+) -> PriorClassifier | PriorRegressor:
+    is_path = isinstance(given, str | os.PathLike)
+    model = (
+        model_files.import_file(Location.of(given), told, library) if is_path else from_object(given, told)
     )
+    return _estimator(model.with_costs(as_costs(costs)), device=device)

@@ -39,6 +39,7 @@ def evaluate(
         against.check(model)
     rename, columns = labelled.columns_for(model, data, (*by, *(against.needs if against else ())))
     sampled = labelled.is_sample(model, data, rename)
+    base = labelled.base_rate(model, data, rename) if model.imported else None
     passing = partial(data.streamed, rename, tuple(by), Batching("cpu", len(by)))
     cuts = segments.learn(passing, by, model.schema.features, data.name)
     batching = Batching(device, len(columns), model.row_bytes + RESPONSES * model.response_bytes)
@@ -50,7 +51,7 @@ def evaluate(
             return found
         as_given = sampling.as_sample(rows, model.prior) if sampled else rows
         rows = sampling.as_population(as_given)
-        stages = model.stages(rows)
+        stages = model.stages(rows, base)
         found += _of_rows(model, rows, stages, int(table.positions[0]))
         found["columns"] = watch.observe(as_given, list(stages.values())[-1], unseen)
         for own in cuts:

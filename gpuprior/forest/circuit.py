@@ -53,7 +53,7 @@ class Circuit(NamedTuple):
 class Scratch(NamedTuple):
     masks: np.ndarray
     mask_bytes: np.ndarray  # the same memory
-    bins: np.ndarray
+    bins: np.ndarray  # or, for the stepwise walk, its two integers a row
     past: np.ndarray
     ranks: np.ndarray  # 16 masks of rank bits; transposed, each row's low byte, then its high byte
     rank_bytes: np.ndarray  # the same memory
@@ -65,8 +65,7 @@ def build(forest: Forest, columns: np.ndarray) -> Circuit:
     column = np.searchsorted(columns, forest.feature[splits])
     counts = forest.code_counts[splits]
     asker = np.repeat(np.arange(len(splits)), counts)
-    skipped = starts_of(forest.code_counts)[splits] - starts_of(counts)[:-1]
-    codes = forest.codes[skipped[asker] + np.arange(len(asker))].astype(np.float32)
+    codes = forest.codes_of(splits).astype(np.float32)
     numeric = np.flatnonzero(~forest.categorical[columns][column])
 
     # A category is the bin from its code up to the next whole number.
@@ -120,7 +119,9 @@ def scratch(circuit: Circuit) -> Scratch:
     masks = aligned(WORDS * (circuit.bin_starts[-1] + len(circuit.member_starts)), np.uint64)
     past = aligned(WORDS * (np.diff(circuit.leaf_starts).max(initial=0) + 16), np.uint64)
     ranks = aligned(18 * WORDS, np.uint64)
-    return Scratch(masks, masks.view(np.uint8), aligned(BLOCK, np.int32), past, ranks, ranks.view(np.uint8))
+    return Scratch(
+        masks, masks.view(np.uint8), aligned(2 * BLOCK, np.int32), past, ranks, ranks.view(np.uint8)
+    )
 
 
 @kernel

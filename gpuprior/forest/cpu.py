@@ -11,30 +11,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gpuprior.forest import circuit as sliced
+from gpuprior.forest import stepwise
 from gpuprior.forest.circuit import BLOCK, Circuit, Scratch
 from gpuprior.forest.compiled import inline, kernel
 from gpuprior.forest.moves import Link, Moves
-from gpuprior.forest.nodes import Forest, starts_of
+from gpuprior.forest.nodes import Forest
 from gpuprior.forest.simd import LANES, PERMUTED, load, load_widened, lookup, store, transpose
 from gpuprior.runtime import threads
 
 if TYPE_CHECKING:
     from gpuprior.forest.walk import Leaves
 
-_GATES_PER_STEP = 2.5  # the circuit does about this many splits in the time of one row's step
+_GATES_PER_STEP = 1.1  # the circuit does about this many splits in the time of one row's step
 _LEAST_ROWS = 4 * BLOCK  # fewer do not repay waking a thread
 _LEAST_ENTRIES = 1 << 19  # likewise, of rows × trees
 _PAIRS = 1 << 15  # cells in a histogram of two trees' leaves
-
-
-class Paths(NamedTuple):
-    """The forest for one row at a time. A link below zero is the leaf `~link`."""
-
-    roots: np.ndarray
-    splits: np.ndarray  # per split: column, left link, right link, a missing value's link
-    thresholds: np.ndarray
-    code_spans: np.ndarray  # per split: its stretch of `codes`
-    codes: np.ndarray
 
 
 class Layout(NamedTuple):
@@ -42,7 +33,7 @@ class Layout(NamedTuple):
     places: np.ndarray  # per feature: its start in a block, or else the block's spare column
     values: np.ndarray
     output: np.ndarray
-    paths: Paths
+    paths: stepwise.Paths
     circuit: Circuit
     fewest_sliced: int  # the rows from which a block repays the circuit
 
@@ -58,18 +49,6 @@ def _layout(forest: Forest) -> Layout:
 def _lay_out(forest: Forest) -> Layout:
     order, splits = forest.order, forest.order.splits
     columns = np.flatnonzero(np.bincount(forest.feature[splits]))
-    link = np.zeros(len(forest.left), np.int32)
-    link[splits], link[order.leaves] = np.arange(len(splits)), ~np.arange(len(order.leaves))
-    left, right = (link[forest.root[splits] + child[splits]] for child in (forest.left, forest.right))
-    column = np.searchsorted(columns, forest.feature[splits])
-    missing, code_starts = np.where(forest.default_left[splits], left, right), starts_of(forest.code_counts)
-    paths = Paths(
-        roots=link[forest.starts[:-1]],
-        splits=np.stack([column, left, right, missing], 1).astype(np.int32),
-        thresholds=forest.value[splits],
-        code_spans=np.stack([code_starts[splits], code_starts[splits + 1]], 1),
-        codes=forest.codes,
-    )
     circuit, leaves = sliced.build(forest, columns), np.diff(order.leaf_starts)
     gates = len(splits) + 40 * forest.trees + circuit.bin_starts[-1] + 300 * len(columns)
     fewest = math.ceil(gates / (_GATES_PER_STEP * (1 + np.log2(leaves + 1).sum())))
@@ -77,7 +56,15 @@ def _lay_out(forest: Forest) -> Layout:
         fewest = BLOCK + 1
     places = np.full(len(forest.categorical), len(columns) * BLOCK)
     places[columns] = np.arange(len(columns)) * BLOCK
-    return Layout(columns, places, _padded(forest.leaf_values), forest.output, paths, circuit, fewest)
+    return Layout(
+        columns,
+        places,
+        _padded(forest.leaf_values),
+        forest.output,
+        stepwise.build(forest, columns),
+        circuit,
+        fewest,
+    )
 
 
 def _padded(values: np.ndarray) -> np.ndarray:
@@ -88,7 +75,9 @@ _NO_SCRATCH = Scratch(*(np.empty(0, kind) for kind in ("u8", "u1", "i4", "u8", "
 
 
 def _scratch(layout: Layout, rows: int) -> Scratch:
-    return sliced.scratch(layout.circuit) if min(rows, BLOCK) >= layout.fewest_sliced else _NO_SCRATCH
+    if min(rows, BLOCK) >= layout.fewest_sliced:
+        return sliced.scratch(layout.circuit)
+    return _NO_SCRATCH._replace(bins=np.empty(2 * BLOCK, np.int32))
 
 
 def _flat(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
@@ -114,24 +103,6 @@ def _load_block(source: Any, layout: Layout, row: int, rows: int, block: np.ndar
         start = layout.columns[column] * feature_stride + row * row_stride
         for r in range(done, rows):
             block[np.uint64(column * BLOCK + r)] = memory[np.uint64(start + r * row_stride)]
-
-
-@inline
-def _follow(layout: Layout, tree: int, block: np.ndarray, row: int) -> int:
-    """The leaf that one row of a block reaches, counted over the whole forest."""
-    paths = layout.paths
-    link = paths.roots[tree]
-    while link >= 0:
-        at = np.uint64(link)
-        column = np.uint64(paths.splits[at, 0])
-        x = block[np.uint64(np.int64(column) * BLOCK + row)]
-        right = x >= paths.thresholds[at]
-        if layout.circuit.categorical[column]:
-            right = False
-            for listed in range(paths.code_spans[at, 0], paths.code_spans[at, 1]):
-                right |= paths.codes[listed] == np.floor(x)
-        link = paths.splits[at, np.uint64(3 if x != x else 1 + right)]
-    return ~link
 
 
 @inline
@@ -203,10 +174,10 @@ def _respond(
                 sliced.add_trees(layout.circuit, layout.values, layout.output, work, sums)
             else:
                 for tree in range(len(layout.output)):
+                    stepwise.descend(layout.paths, tree, block, rows, work.bins)
+                    total = sums[layout.output[tree] * BLOCK :]
                     for r in range(rows):
-                        sums[layout.output[tree] * BLOCK + r] += layout.values[
-                            _follow(layout, tree, block, r)
-                        ]
+                        total[r] += layout.values[np.uint64(~work.bins[r])]
             for r in range(rows):
                 _add_response(link, sums, prior, r, row + r, out, spare)
 
@@ -245,8 +216,9 @@ def _label(
             sliced.label_trees(layout.circuit, labels, work, out, row)
         else:
             for tree in range(len(out)):
+                stepwise.descend(layout.paths, tree, block, rows, work.bins)
                 for r in range(rows):
-                    out[tree, row + r] = labels[_follow(layout, tree, block, r)]
+                    out[tree, row + r] = labels[np.uint64(~work.bins[r])]
 
 
 def label(forest: Forest, matrix: np.ndarray, labels: np.ndarray) -> np.ndarray:

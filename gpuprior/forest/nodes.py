@@ -126,6 +126,12 @@ class Forest:
     def leaf_values(self) -> np.ndarray:
         return self.value[self.order.leaves]
 
+    def codes_of(self, nodes: np.ndarray) -> np.ndarray:
+        """The codes that these nodes list, end to end."""
+        counts = self.code_counts[nodes]
+        skipped = starts_of(self.code_counts)[nodes] - starts_of(counts)[:-1]
+        return self.codes[np.repeat(skipped, counts) + np.arange(counts.sum())]
+
     def with_leaf_values(self, values: np.ndarray) -> "Forest":
         value = self.value.copy()
         value[self.order.leaves] = values
@@ -139,6 +145,11 @@ class Forest:
         for output, tree in zip(*np.unique(self.output, return_index=True), strict=True):
             values[starts[tree] : starts[tree + 1]] += offsets[output]
         return self.with_leaf_values(values)
+
+    def as_difference(self) -> "Forest":
+        """Two outputs as one: a softmax over two classes is a logit of their difference."""
+        signs = np.repeat(2 * self.output - 1, np.diff(self.order.leaf_starts))
+        return replace(self.with_leaf_values(signs * self.leaf_values), output=0 * self.output, outputs=1)
 
     def prefix(self, trees: int) -> "Forest":
         """The forest's first trees."""
@@ -174,6 +185,14 @@ class Forest:
             * (splits >= least_splits)
             * ~self.categorical
         )
+
+    def checked(self) -> "Forest":
+        """For trees that another library made."""
+        try:
+            self.check()
+        except InputError as fault:
+            raise InputError(f"The model's trees cannot be used: {fault}.") from None
+        return self
 
     def check(self) -> None:
         """Refuse a forest that would lead a kernel outside its arrays."""

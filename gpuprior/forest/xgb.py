@@ -1,12 +1,15 @@
 """All that we read of XGBoost's own: its JSON model format, and the text of its errors."""
 
+import codecs
 import json
 import re
+import struct
+import warnings
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
-import xgboost
 from pydantic_core import from_json  # twice as fast as the standard library's
 
 from gpuprior.errors import InputError
@@ -36,19 +39,31 @@ def is_out_of_memory(error: Exception) -> bool:
     )
 
 
-def learner_of(booster: xgboost.Booster) -> dict[str, Any]:
-    """A booster's saved form, cut at its best round if it stopped early."""
-    best = booster.attr("best_iteration")
-    if best is not None and int(best) + 1 < booster.num_boosted_rounds():
-        booster = booster[: int(best) + 1]
-    return from_json(booster.save_raw("json"))["learner"]
+def learner_in(saved: bytes) -> dict[str, Any]:
+    """A saved booster's content. Only the binary form, UBJSON, needs XGBoost to read it."""
+    if not saved.startswith(b"{L"):
+        return from_json(saved.removeprefix(codecs.BOM_UTF8))["learner"]
+    import xgboost
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the file is old
+            return learner_in(bytes(xgboost.Booster(model_file=bytearray(saved)).save_raw("json")))
+    except xgboost.core.XGBoostError as error:
+        raise InputError(
+            f"XGBoost {xgboost.__version__} cannot read this model: {first_line(error)}"
+        ) from None
+
+
+def trees_in(learner: dict[str, Any]) -> dict[str, Any]:
+    booster = learner["gradient_booster"]
+    return booster.get("gbtree", booster)["model"]
 
 
 def read_forest(learner: dict[str, Any]) -> Forest:
     booster, shape = learner["gradient_booster"], learner["learner_model_param"]
     if booster["name"] == "gblinear":
         raise InputError("This booster is linear (gblinear). Only trees are supported.")
-    model = booster.get("gbtree", booster)["model"]
+    model = trees_in(learner)
     trees = model["trees"]
     if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
         raise InputError('Vector leaves (multi_strategy="multi_output_tree") are not supported.')
@@ -72,26 +87,28 @@ def read_forest(learner: dict[str, Any]) -> Forest:
     if dropped := booster.get("weight_drop") or model.get("weight_drop"):  # DART
         scale = np.repeat(np.array(dropped, np.float32), sizes)
         nodes["value"] = np.where(nodes["left"] < 0, nodes["value"] * scale, nodes["value"])
-    forest = Forest(
+    return Forest(
         **nodes,
         code_counts=code_counts,
         sizes=sizes,
         output=np.array(model["tree_info"], np.int32),
         codes=np.array(codes, np.int32),
         categorical=categorical,
-        outputs=max(int(shape["num_target"]), int(shape["num_class"])),
-    )
-    try:
-        forest.check()
-    except InputError as fault:
-        raise InputError(f"The booster's trees cannot be used: {fault}.") from None
-    return forest
+        outputs=max(int(shape.get("num_target", 1)), int(shape["num_class"])),
+    ).checked()
 
 
-def write_booster(forest: Forest, objective: dict[str, Any], base_score: list[float]) -> xgboost.Booster:
+def write_booster(
+    forest: Forest, objective: dict[str, Any], base_score: list[float], names: list[str] | None
+) -> Any:
     """A stock booster with these trees. `objective` holds XGBoost's training parameters for it."""
+    import xgboost
+
+    forest = _with_children_paired(forest)
     types = ["c" if categorical else "q" for categorical in forest.categorical]
-    empty = xgboost.DMatrix(np.zeros((1, len(types))), [1], feature_types=types, enable_categorical=True)
+    empty = xgboost.DMatrix(
+        np.zeros((1, len(types))), [1], feature_names=names, feature_types=types, enable_categorical=True
+    )
     saved = json.loads(xgboost.train({**objective, "base_score": 0.5}, empty, 1).save_raw("json"))
     saved["learner"]["learner_model_param"]["base_score"] = json.dumps(base_score, separators=(",", ":"))
     code_starts = starts_of(forest.code_counts)
@@ -101,6 +118,35 @@ def write_booster(forest: Forest, objective: dict[str, Any], base_score: list[fl
     model["iteration_indptr"] = list(range(0, forest.trees + 1, forest.outputs))
     model["gbtree_model_param"]["num_trees"] = str(forest.trees)
     return xgboost.Booster(model_file=bytearray(json.dumps(saved).encode()))
+
+
+def with_one_base_score(saved: bytes) -> bytes:
+    """A saved booster with the first of its `base_score` list in place of the list."""
+    found = re.search(
+        rb'(?s)base_score(":"|SL.{8})\[([^,\]]+)[^\]]*\]',
+        saved[(start := saved.rindex(b"learner_model_param")) :],
+    )
+    assert found
+    opening = found[1] if found[1] == b'":"' else b"SL" + struct.pack(">q", len(found[2]))
+    return saved[: start + found.start(1)] + opening + found[2] + saved[start + found.end() :]
+
+
+def _with_children_paired(forest: Forest) -> Forest:
+    """XGBoost takes it that a right child comes just after its left one, as in its own trees."""
+    order, splits, root = forest.order, forest.order.splits, forest.root
+    if (forest.right[splits] == forest.left[splits] + 1).all():
+        return forest
+    sizes = 2 * np.diff(order.leaf_starts) - 1
+    tree = np.repeat(np.arange(forest.trees), sizes // 2)
+    left = 1 + 2 * (np.arange(len(splits)) - starts_of(sizes // 2)[tree])
+    source = np.repeat(forest.starts[:-1], sizes)  # per new node, the old one
+    for side, child in enumerate((forest.left, forest.right)):
+        source[starts_of(sizes)[tree] + left + side] = root[splits] + child[splits]
+    new_left = np.full(len(root), -1, np.int32)
+    new_left[splits] = left
+    nodes = {name: getattr(forest, name)[source] for name in NODE_ARRAYS}
+    nodes |= {"left": new_left[source], "right": new_left[source] + (new_left[source] > 0)}
+    return replace(forest, **nodes, sizes=sizes.astype(np.int32), codes=forest.codes_of(source))
 
 
 def _tree(forest: Forest, tree: int, code_starts: np.ndarray) -> dict[str, Any]:

@@ -73,6 +73,12 @@ class CostTable:
         by_class = (dict(zip(classes, row, strict=True)) for row in self.cells)
         return Costs(dict(zip(self.actions, by_class, strict=True)))
 
+    def with_names(self, new: Mapping[str, str]) -> "CostTable":
+        cells = (
+            tuple(new.get(own, own) if isinstance(own, str) else own for own in row) for row in self.cells
+        )
+        return CostTable(self.actions, tuple(cells))
+
     def read(self, table: Table) -> Array:
         columns = [table.finite(name, "cost column") for name in self.needs]
         return arrays_on(table.device).stack(columns) if columns else np.empty((0, len(table)))

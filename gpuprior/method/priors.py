@@ -78,6 +78,7 @@ class FittedPrior:
     negative_rate: float = 1.0
     beliefs: tuple[Belief, ...] = ()
     rule_margins: tuple[tuple[float, ...], ...] = ()
+    base_known: bool = True  # an imported model may have no base rate for a row whose column is missing
 
     @property
     def needs(self) -> tuple[str, ...]:
@@ -105,10 +106,25 @@ class FittedPrior:
             [own.as_given(classes) for own in self.beliefs],
         )
 
+    def with_names(self, new: Mapping[str, str]) -> "FittedPrior":
+        def renamed(belief: Belief) -> Belief:
+            conditions = (replace(own, column=new.get(own.column, own.column)) for own in belief.conditions)
+            return replace(belief, conditions=tuple(conditions))
+
+        return replace(
+            self,
+            columns=tuple(new.get(name, name) for name in self.columns),
+            margins=tuple(new.get(name, name) for name in self.margins),
+            exposure=self.exposure and new.get(self.exposure, self.exposure),
+            beliefs=tuple(map(renamed, self.beliefs)),
+        )
+
     def read(self, table: Table, loss: Loss) -> tuple[Array, Array]:
         """The `prior` and the `log_exposure` of `Rows`, checked. Either may be None."""
         xp, own, log_exposure = arrays_on(table.device), None, None
         if self.columns:
+            for name in () if self.base_known else self.columns:
+                table.finite(name, "prior column")
             own = self.sign * loss.margin(_read_means(table, self.columns, loss))
         elif self.margins:
             own = self.sign * xp.stack([table.finite(name, "prior margin") for name in self.margins])

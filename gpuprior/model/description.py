@@ -59,6 +59,7 @@ def describe(model: Model) -> dict[str, Any]:
             "negative_rate": prior.negative_rate if prior.negative_rate < 1 else None,
             "rules": rules,
         },
+        "imported": asdict(model.imported) if model.imported else None,
         "trees": model.forest.trees,
         "leaves": len(model.forest.order.leaves),
         "training_rows": history.rows,

@@ -19,7 +19,7 @@ from gpuprior.method.losses import Loss
 from gpuprior.method.priors import FittedPrior
 from gpuprior.method.rules import Belief, Condition
 from gpuprior.method.variants import Variants
-from gpuprior.model.fitted import History, Model, Recalibration
+from gpuprior.model.fitted import History, Imported, Model, Recalibration
 
 _Label = bool | int | float | str
 _Numbers = tuple[float, ...]
@@ -36,6 +36,7 @@ class _Convention(_Part):
     missing: tuple[float, float] | None
     required: bool
     least_levels: int
+    coded: bool
 
 
 class _Feature(_Part):
@@ -92,6 +93,7 @@ class _Prior(_Part):
     negative_rate: float
     beliefs: tuple[_Belief, ...]
     rule_margins: tuple[_Numbers, ...]
+    base_known: bool
 
 
 class _Density(_Part):
@@ -149,6 +151,12 @@ class _History(_Part):
     recalibrations: tuple[_Recalibration, ...]
 
 
+class _Imported(_Part):
+    library: str
+    saved_rounds: int
+    reweighted_by: str | None
+
+
 class Document(_Part):
     columns: _Columns
     target: _Target
@@ -161,6 +169,7 @@ class Document(_Part):
     costs: _Costs | None
     weight: str | None
     history: _History
+    imported: _Imported | None
 
 
 _CLASSES: dict[type, Any] = {
@@ -179,6 +188,7 @@ _CLASSES: dict[type, Any] = {
     _Costs: CostTable,
     _Recalibration: Recalibration,
     _History: History,
+    _Imported: Imported,
 }
 
 

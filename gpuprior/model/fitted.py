@@ -1,6 +1,6 @@
 """The fitted model: everything that takes a table to a response."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -54,6 +54,15 @@ class History:
     recalibrations: tuple[Recalibration, ...] = ()
 
 
+@dataclass(frozen=True)
+class Imported:
+    """Where a model came from, if another library trained it."""
+
+    library: str
+    saved_rounds: int  # of which `History.rounds` are used
+    reweighted_by: str | None = None  # a setting that distorts its probabilities, until it is calibrated
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     schema: Schema
@@ -69,6 +78,7 @@ class Model:
     costs: CostTable | None = None
     weight: str | None = None
     history: History = field(default_factory=History)
+    imported: Imported | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -84,6 +94,11 @@ class Model:
 
     @property
     def decisions(self) -> Decisions:
+        if self.costs and self.imported and (cause := self.imported.reweighted_by):
+            raise InputError(
+                f"This model was trained with {cause}, so its scores are not probabilities, and costs would "
+                "decide wrongly. Calibrate it first, on labelled rows that it has not seen."
+            )
         return Decisions(self.target, self.costs)
 
     @property
@@ -137,6 +152,23 @@ class Model:
         forest = self.forest if self.raw_values is None else self.forest.with_leaf_values(self.raw_values)
         return replace(self, forest=forest, raw_values=None, variants=None)
 
+    def with_names(self, new: Mapping[str, str]) -> "Model":
+        """A model that went by position, with the names of a table's columns."""
+        features = tuple(replace(own, name=new[own.name]) for own in self.schema.features)
+        settings = dict(self.history.settings)
+        if signs := (settings.get("xgb_params") or {}).get("monotone_constraints"):
+            settings["xgb_params"] = {
+                "monotone_constraints": {new[name]: sign for name, sign in signs.items()}
+            }
+        return replace(
+            self,
+            schema=Schema(features, tuple(new[name] for name in self.schema.inputs)),
+            prior=self.prior.with_names(new),
+            costs=self.costs and self.costs.with_names(new),
+            distributions=tuple(replace(own, name=new.get(own.name, own.name)) for own in self.distributions),
+            history=replace(self.history, settings=settings),
+        )
+
     def with_costs(self, costs: Costs | None) -> "Model":
         return self if costs is None else replace(self, costs=cost_tables.resolve(costs, self.target))
 
@@ -170,6 +202,13 @@ class Model:
     def margin(self, rows: Rows) -> Array:
         return walk.respond(self.forest, self.features(rows.matrix), self.prior.margin(rows), Link.IDENTITY)
 
+    def leaves(self, rows: Rows) -> Array:
+        """Each row's leaf, trees by rows, as the library that grew the trees numbers it."""
+        nodes = walk.leaf_numbers(self.forest, self.features(rows.matrix))
+        if self.imported and self.imported.library == "LightGBM":  # it counts leaves apart from splits
+            nodes -= rows.xp.asarray(self.forest.sizes[:, None] // 2)
+        return nodes
+
     def respond(self, rows: Rows, *, variants: bool = True) -> Array:
         """Every class's probability, or the expected value, by rows."""
         prior, link = self.prior.margin(rows), self.loss.link
@@ -183,9 +222,9 @@ class Model:
             nearby.average(once, rows.matrix, self.moves) if variants and self.variants else once(rows.matrix)
         )
 
-    def stages(self, rows: Rows) -> dict[str, Array]:
-        """The response as each stage joins the ones before it."""
-        found = {"base rate": self.loss.response(self.prior.base_alone.full_margin(rows))}
+    def stages(self, rows: Rows, base: FittedPrior | None = None) -> dict[str, Array]:
+        """The response as each stage joins the ones before it, from its own `base` rate or another."""
+        found = {"base rate": self.loss.response((base or self.prior.base_alone).full_margin(rows))}
         if self.prior.informs:
             found["prior"] = self.loss.response(self.prior.full_margin(rows))
         found["trees"] = self.uncalibrated.respond(rows)

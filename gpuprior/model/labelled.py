@@ -1,6 +1,7 @@
 """A dataset under a model's names, and its tables as labelled rows."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -12,9 +13,10 @@ from gpuprior.data.dataset import Dataset, Labelling, Rename
 from gpuprior.data.table import Table, per_row
 from gpuprior.errors import InputError
 from gpuprior.method import sampling
+from gpuprior.method.priors import FittedPrior
 from gpuprior.method.rows import LabelledRows
 from gpuprior.model.fitted import Model
-from gpuprior.runtime.device import Array, Device, move
+from gpuprior.runtime.device import Array, Device, move, to_host
 
 
 class Encoded(NamedTuple):
@@ -32,6 +34,17 @@ def columns_for(model: Model, data: Dataset, more: tuple[str, ...] = ()) -> tupl
         tuple(dict.fromkeys((*model.needs_to_decide, *data.labelling.names, *more))),
     )
     return lambda names, source: schema.align(names, named, columns, source), columns
+
+
+def named_after(model: Model, data: Dataset) -> Model:
+    """An imported model without names takes those of the columns that it meets by position."""
+    if model.schema.named or not model.imported or not data.named:
+        return model
+    positions = columns_for(model, data)[0](data.names, data.name)
+    new = dict(zip(positions, data.names, strict=True))
+    return (
+        model.with_names(new) if positions != data.names and set(model.schema.inputs) <= set(new) else model
+    )
 
 
 def is_sample(model: Model, data: Dataset, rename: Rename) -> bool:
@@ -53,6 +66,21 @@ def is_sample(model: Model, data: Dataset, rename: Rename) -> bool:
 
     parts = data.streamed(rename, labelling.names, Batching("cpu", len(labelling.names)))
     return sampling.infer(parts.sum(evidence), model.prior, data.name)
+
+
+def base_rate(model: Model, data: Dataset, rename: Rename) -> FittedPrior:
+    """That of these rows. What an imported model starts from may be any number, 0.5 say."""
+    labelling, prior, loss = data.labelling, model.prior.base_alone, model.loss
+
+    def sums(table: Table) -> np.ndarray:
+        target, weight = model.target.encode(table, labelling.target), table.weights(labelling.weight)
+        extent = table.finite(prior.exposure, "exposure", least=0) if prior.exposure else 1.0
+        return np.append(to_host((loss.dense(target) * weight).sum(axis=1)), float((weight * extent).sum()))
+
+    columns = (*labelling.names, *prior.needs)
+    parts = data.streamed(rename, columns, Batching("cpu", len(columns), model.response_bytes))
+    total = parts.sum(lambda tables: np.sum(list(map(sums, tables)), axis=0))
+    return replace(prior, base=tuple(loss.margin(total[:-1] / (total[-1] or 1)).tolist()))
 
 
 def encode(model: Model, table: Table, labelling: Labelling, device: Device) -> Encoded:

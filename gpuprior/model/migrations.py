@@ -20,6 +20,8 @@ def _from_1(document: Plain) -> Plain:
         "profiles": profiles,
         "history": history,
         "distributions": [],
+        "prior": _renamed(document["prior"]) | {"base_known": True},
+        "imported": None,
     }
 
 

@@ -214,7 +214,9 @@ class Watch:
                 continue
             now, then = self._shares(at, observed)
             absent, before = (own["missing"] + own.get("unseen", 0) if own else 1.0 for own in (now, then))
-            if absent >= ALMOST_ALL and before < SPARSE and _surprise(absent, before) * rows > NO_CHANCE:
+            if not then and now["unseen"] >= ALMOST_ALL:  # an imported model has no record to compare with
+                yield column.name, f"is {now['unseen']:.0%} categories that the model has not seen"
+            elif absent >= ALMOST_ALL and before < SPARSE and _surprise(absent, before) * rows > NO_CHANCE:
                 how = (
                     "missing" if now["missing"] >= now["unseen"] else "categories that the model has not seen"
                 )

@@ -9,7 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from gpuprior.forest.moves import Link
+from gpuprior.forest.nodes import Forest
 from gpuprior.method import priors
+from gpuprior.method.lines import Points, fit_line
 from gpuprior.method.rows import LabelledRows
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.device import to_host
@@ -17,6 +19,7 @@ from gpuprior.runtime.partitions import Partitions
 from gpuprior.train.held_out import Member, as_evaluated
 
 IMBALANCE_SD = 0.15  # how far, on the log scale, a fit's total is expected to be off
+CLASS_WEIGHT_SD = 10.0  # on the log scale
 LEAST_ROWS = 10  # a total that fewer make up is not followed at all
 
 
@@ -40,3 +43,18 @@ def balanced(members: list[Member], joint: Model, parts: Partitions[LabelledRows
     return [
         Member(own.split, replace(own.model, forest=own.model.forest.raised_by(offsets))) for own in members
     ]
+
+
+def unweighted(model: Model, parts: Partitions[LabelledRows]) -> Forest:
+    """The forest, less what class weights added to its margin.
+
+    Calibration moves a model only as far as the rows bear out. This one is known to be off.
+    """
+    if not (model.imported and model.imported.reweighted_by):
+        return model.forest
+
+    def points(own: LabelledRows) -> Points:
+        margin = model.margin(own)
+        return Points(margin, [own.xp.zeros_like(margin)], model.loss.dense(own.target), own.weight)
+
+    return model.forest.raised_by(fit_line(parts.map(points), model.loss, 1, CLASS_WEIGHT_SD).intercept)

@@ -10,7 +10,7 @@ import xgboost
 
 from gpuprior.errors import InputError
 from gpuprior.forest.nodes import Forest
-from gpuprior.forest.xgb import learner_of, read_forest
+from gpuprior.forest.xgb import learner_in, read_forest
 from gpuprior.method.losses import Loss
 from gpuprior.method.priors import FittedPrior
 from gpuprior.method.rows import FoldedRows, concatenate
@@ -148,7 +148,7 @@ class Boosting:
         callbacks, evals = [stopping.Watch(self.device)], []
         if self.early_stopping and "eval_metric" in params:
             evals.append((handed(side(split.held_out), matrix)[0], "held_out"))
-            callbacks.append(xgboost.callback.EarlyStopping(rounds=stopping.patience(params)))
+            callbacks.append(xgboost.callback.EarlyStopping(rounds=stopping.patience(params), save_best=True))
         elif self.early_stopping:
             callbacks.append(stopping.EarlyStopping(loss, params, self.rounds, *side(split.held_out)))
         release_memory(self.device)
@@ -162,7 +162,7 @@ class Boosting:
             callbacks=callbacks,
             verbose_eval=False,
         )
-        forest = read_forest(learner_of(booster))
+        forest = read_forest(learner_in(bytes(booster.save_raw("json"))))
         feature = np.where(forest.left < 0, 0, self.order[forest.feature.clip(0, len(self.order) - 1)])
         forest = replace(forest, feature=feature.astype(np.int32), categorical=self.categorical)
         return forest if scale == 1 else forest.with_leaf_values(forest.leaf_values / scale)

@@ -16,7 +16,7 @@ from gpuprior.model.fitted import History, Model, Recalibration
 from gpuprior.runtime.device import Array, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.train import calibration, constraints, copies, folds, parameters
-from gpuprior.train.balance import balanced
+from gpuprior.train.balance import balanced, unweighted
 from gpuprior.train.boosting import Boosting
 from gpuprior.train.calibration import Calibration, Sides, Walked
 from gpuprior.train.folds import Fold, Split
@@ -67,8 +67,9 @@ def recalibrate(data: Prepared, settings: Settings) -> Trained:
     model, before = data.model, data.model.history
     rows, splits = _split(data, settings, hold_out=True)
     monotone = any(map(constraints.is_monotone, (settings.recorded(), before.settings)))
-    members = [Member(split, replace(model, variants=None)) for split in splits]
-    members, found = _calibrate(rows, members, settings, monotone)
+    start = replace(model, variants=None, forest=unweighted(model, data.rows))
+    members, found = _calibrate(rows, [Member(split, start) for split in splits], settings, monotone)
+    members = [Member(own.split, replace(own.model, raw_values=model.forest.leaf_values)) for own in members]
     members = balanced(members, _with_mean_leaves(members), data.rows)
     trained = _finished(Trained(_with_mean_leaves(members), members, rows), settings)
     record = Recalibration(data.rows.sum(len), trained.model.history.held_out, found.strength, found.slope)
@@ -84,7 +85,10 @@ def recalibrate(data: Prepared, settings: Settings) -> Trained:
         recalibrations=(*before.recalibrations, record),
     )
     raw_values = model.forest.leaf_values if model.raw_values is None else model.raw_values
-    return replace(trained, model=replace(trained.model, history=history, raw_values=raw_values))
+    imported = model.imported and replace(model.imported, reweighted_by=None)
+    return replace(
+        trained, model=replace(trained.model, history=history, raw_values=raw_values, imported=imported)
+    )
 
 
 def boosting_for(data: Prepared, settings: Settings) -> Boosting:

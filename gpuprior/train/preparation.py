@@ -98,6 +98,7 @@ def prepare(model: Model, tables: Tables, roles: Roles, device: Device) -> Prepa
 
 def for_calibration(model: Model, data: Dataset, roles: Roles, device: Device) -> Prepared:
     """An imported model learns its columns here. A trained one keeps what it knew."""
+    model = labelled.named_after(model, data)
     rows, unseen = _new_rows(model, data, device)
     model = model if model.profiles else _with_profiles(model, rows, unseen)
     return Prepared(_with_dispersion(model, rows), roles, device, rows)

@@ -14,7 +14,7 @@ import xgboost
 from gpuprior.forest import walk
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.samples import random_forest, random_rows
-from gpuprior.forest.xgb import learner_of, read_forest, write_booster
+from gpuprior.forest.xgb import learner_in, read_forest, write_booster
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import move, to_host
 
@@ -36,7 +36,7 @@ FORESTS = {
 
 def booster_of(forest):
     objective = {"objective": "multi:softprob", "num_class": forest.outputs} if forest.outputs > 1 else {}
-    return write_booster(forest, objective, [0.0] * forest.outputs)
+    return write_booster(forest, objective, [0.0] * forest.outputs, None)
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -44,7 +44,7 @@ def booster_of(forest):
 def test_leaves_and_margins_equal_xgboosts(device, kind, seed):
     forest = random_forest(seed, **FORESTS[kind])
     booster = booster_of(forest)
-    forest = read_forest(learner_of(booster))
+    forest = read_forest(learner_in(bytes(booster.save_raw("json"))))
     cuts = {"cuts": FINE} if "cuts" in FORESTS[kind] else {}
 
     finite = random_rows(seed, forest, ROWS, infinite=False, **cuts)  # a DMatrix refuses infinity
@@ -60,7 +60,7 @@ def test_a_tree_too_large_for_the_circuit_is_still_walked(device):
     X = np.random.default_rng(0).random((100_000, 2), np.float32)
     params = {"max_depth": 30, "lambda": 0, "tree_method": "exact", "base_score": 0}
     booster = xgboost.train(params, xgboost.DMatrix(X, X.sum(axis=1) * 1000), 1)
-    forest = read_forest(learner_of(booster))
+    forest = read_forest(learner_in(bytes(booster.save_raw("json"))))
     assert len(forest.order.leaves) > 1 << 16
     found = to_host(walk.sums(forest, move(X[:2000], device).T))
     np.testing.assert_array_equal(found[0], booster.inplace_predict(X[:2000]))
@@ -70,7 +70,7 @@ def test_pruned_trees_skip_their_dead_nodes(device):
     rng = np.random.default_rng(0)
     X, y = rng.random((300, 4), np.float32), rng.normal(size=300)
     booster = xgboost.train({"tree_method": "exact", "gamma": 3, "base_score": 0}, xgboost.DMatrix(X, y), 4)
-    forest = read_forest(learner_of(booster))
+    forest = read_forest(learner_in(bytes(booster.save_raw("json"))))
     assert (forest.order.depth < 0).any()
     expected = booster.inplace_predict(X[:20])
     np.testing.assert_allclose(to_host(walk.sums(forest, move(X[:20], device).T))[0], expected, atol=1e-6)
