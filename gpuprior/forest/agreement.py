@@ -9,10 +9,11 @@ from gpuprior.forest import walk
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.nodes import Forest
 from gpuprior.forest.samples import random_forest, random_rows
+from gpuprior.forest.shap.plan import Plan
 from gpuprior.runtime.device import Array, Device, cast, histogram, move, to_host
 
 TOLERANCE = 1e-5
-ROWS = 2000
+ROWS, EXPLAINED = 2000, 100
 FORESTS: dict[Link, dict[str, Any]] = {
     Link.LOGIT: {"features": 28, "leaves": 64, "depth": 6, "trees": 30, "categories": ()},
     Link.LOG: {"leaves": 900, "trees": 5, "categories": (1,)},
@@ -32,6 +33,7 @@ def _results(forest: Forest, link: Link, device: Device) -> Iterator[tuple[str, 
     yield "label", leaves.ranks
     yield "gather", leaves.gather(forest.leaf_values)
     yield "scatter", leaves.scatter(prior)
+    yield "contributions", Plan.of(forest).contributions(matrix[:, :EXPLAINED])
     yield "histogram", histogram(move(rng.integers(9, size=ROWS), device), prior, 9)
 
 

@@ -38,7 +38,7 @@ class Layout(NamedTuple):
     fewest_sliced: int  # the rows from which a block repays the circuit
 
 
-def _layout(forest: Forest) -> Layout:
+def layout_of(forest: Forest) -> Layout:
     if "cpu" not in forest.layouts:
         if "cpu" not in forest.split_layouts:
             forest.split_layouts["cpu"] = _lay_out(forest)
@@ -80,7 +80,7 @@ def _scratch(layout: Layout, rows: int) -> Scratch:
     return _NO_SCRATCH._replace(bins=np.empty(2 * BLOCK, np.int32))
 
 
-def _flat(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
+def flat(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
     """Features by rows as (memory, feature stride, row stride): one compiled form for all layouts."""
     if not matrix.flags.forc:
         matrix = np.ascontiguousarray(matrix)
@@ -90,7 +90,7 @@ def _flat(matrix: np.ndarray) -> tuple[np.ndarray, int, int]:
 
 
 @kernel
-def _load_block(source: Any, layout: Layout, row: int, rows: int, block: np.ndarray) -> None:
+def load_block(source: Any, layout: Layout, row: int, rows: int, block: np.ndarray) -> None:
     memory, feature_stride, row_stride = source
     features, done = len(layout.places), 0
     if feature_stride == 1 and features >= LANES:  # row-major, so turned a square at a time
@@ -162,7 +162,7 @@ def _respond(
     own, moved, sums = blocks[:size], blocks[size : 2 * size], blocks[2 * size :]
     for row in range(start, stop, BLOCK):
         rows = min(BLOCK, stop - row)
-        _load_block(source, layout, row, rows, own)
+        load_block(source, layout, row, rows, own)
         for variant in range(len(moves.steps)):
             if variant:
                 _move(moves, variant, layout.columns, own, moved)
@@ -183,7 +183,7 @@ def _respond(
 
 
 def respond(forest: Forest, matrix: np.ndarray, prior: np.ndarray, link: Link, moves: Moves) -> np.ndarray:
-    layout, source, rows = _layout(forest), _flat(matrix), matrix.shape[1]
+    layout, source, rows = layout_of(forest), flat(matrix), matrix.shape[1]
     out = np.zeros((2 if link == Link.LOGIT else forest.outputs, rows))
 
     def run(span: slice) -> None:
@@ -210,7 +210,7 @@ def _label(
 ) -> None:
     for row in range(start, stop, BLOCK):
         rows = min(BLOCK, stop - row)
-        _load_block(source, layout, row, rows, block)
+        load_block(source, layout, row, rows, block)
         if rows >= layout.fewest_sliced:
             sliced.answer(layout.circuit, block, work)
             sliced.label_trees(layout.circuit, labels, work, out, row)
@@ -222,7 +222,7 @@ def _label(
 
 
 def label(forest: Forest, matrix: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    layout, source, rows = _layout(forest), _flat(matrix), matrix.shape[1]
+    layout, source, rows = layout_of(forest), flat(matrix), matrix.shape[1]
     out = np.empty((forest.trees, rows), labels.dtype)
 
     def run(span: slice) -> None:

@@ -26,7 +26,7 @@ def _launch(kernel: Callable[[], Any], blocks: int, block: Any, *args: Any, shar
             kernel()[blocks, block](*args, shared_mem=shared)
 
 
-def _resident(cache: dict[Any, Any], upload: Callable[[], Any]) -> Any:
+def resident(cache: dict[Any, Any], upload: Callable[[], Any]) -> Any:
     """What `upload` gives, once for each GPU."""
     key = "cuda", cp.cuda.runtime.getDevice()
     with _one_at_a_time:
@@ -36,7 +36,7 @@ def _resident(cache: dict[Any, Any], upload: Callable[[], Any]) -> Any:
     return cache[key]
 
 
-def _layout(forest: Forest) -> tuple[Layout, Layout]:
+def layout_of(forest: Forest) -> tuple[Layout, Layout]:
     """On the host, and with the arrays that kernels read on the GPU."""
 
     def upload() -> tuple[Layout, Layout]:
@@ -44,10 +44,10 @@ def _layout(forest: Forest) -> tuple[Layout, Layout]:
         arrays = {name: cp.asarray(getattr(host, name)) for name in ("roots", "fours", "stretches")}
         return host, host._replace(nodes=Nodes(*map(cp.asarray, host.nodes)), **arrays)
 
-    return _resident(forest.layouts, upload)
+    return resident(forest.layouts, upload)
 
 
-def _walk(kernel: Callable[[], Any], layout: Layout, matrix: Array, *args: Any) -> None:
+def walk(kernel: Callable[[], Any], layout: Layout, matrix: Array, *args: Any) -> None:
     features, rows = matrix.shape
     by_rows = matrix.flags.f_contiguous and not matrix.flags.c_contiguous
     _launch(
@@ -64,10 +64,10 @@ def _walk(kernel: Callable[[], Any], layout: Layout, matrix: Array, *args: Any) 
 
 
 def respond(forest: Forest, matrix: Array, prior: Array, link: Link, moves: Moves) -> Array:
-    (host, layout), variants = _layout(forest), len(moves.steps)
+    (host, layout), variants = layout_of(forest), len(moves.steps)
     out = cp.zeros((2 if link == Link.LOGIT else forest.outputs, matrix.shape[1]), np.float64)
     table = np.vstack([moves.low, moves.high, moves.steps])[:, host.nodes.columns].ravel()
-    _walk(
+    walk(
         lambda: kernels.respond_kernel(layout.shape, link, variants > 1),
         layout,
         matrix,
@@ -87,11 +87,11 @@ def respond(forest: Forest, matrix: Array, prior: Array, link: Link, moves: Move
 
 
 def label(forest: Forest, matrix: Array, labels: np.ndarray) -> Array:
-    host, layout = _layout(forest)
+    host, layout = layout_of(forest)
     by_node = np.zeros(len(host.nodes.nodes), labels.dtype)
     by_node[host.leaf_places] = labels
     out = cp.empty((forest.trees, matrix.shape[1]), labels.dtype)
-    _walk(
+    walk(
         lambda: kernels.label_kernel(layout.shape.far, layout.shape.dearest),
         layout,
         matrix,
@@ -108,7 +108,7 @@ def _leaf_arguments(leaves: "Leaves") -> tuple[Any, ...]:
         return [cp.asarray(own, np.int32) for own in (leaves.starts, closed)]
 
     trees, rows = leaves.ranks.shape
-    return leaves.ranks.ravel(), np.int64(rows), np.int32(trees), *_resident(leaves.layouts, upload)
+    return leaves.ranks.ravel(), np.int64(rows), np.int32(trees), *resident(leaves.layouts, upload)
 
 
 def gather(leaves: "Leaves", weights: Array, onto: Array) -> Array:

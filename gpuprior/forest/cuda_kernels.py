@@ -83,7 +83,7 @@ def loader(VARIED: bool) -> Any:
 
 
 @cache
-def _stepper(FAR: bool, dearest: Test) -> Any:
+def stepper(FAR: bool, dearest: Test) -> Any:
     """From a node to its child, in trees that have no dearer test."""
     ONE, SEVERAL = dearest >= Test.CATEGORY, dearest >= Test.CATEGORIES
 
@@ -122,7 +122,7 @@ def _stepper(FAR: bool, dearest: Test) -> Any:
 def _summer(shape: Shape, test: Test) -> Any:
     """This thread's share of the sum over a stretch of trees. Four walks hide each other's latency."""
     LEVELS, DEEP = min(shape.depth, UNROLLED), shape.depth > UNROLLED
-    step = _stepper(shape.far, test)
+    step = stepper(shape.far, test)
 
     @device_rawkernel
     def sum_trees(nodes: Any, jumps: Any, codes: Any, tile: Any, fours: Any, start: Any, stop: Any) -> Any:
@@ -247,7 +247,7 @@ def add_softmax(margins: Any, outputs: Any, n: Any, row: Any, out: Any) -> None:
 @cache
 def label_kernel(far: bool, dearest: Test) -> Any:
     """The label of the node at which each row ends, trees by rows."""
-    load, step = loader(False), _stepper(far, dearest)
+    load, step = loader(False), stepper(far, dearest)
 
     @rawkernel
     def label(

@@ -63,6 +63,7 @@ class Layout(NamedTuple):
     fours: np.ndarray  # the roots by output and then by their dearest test, padded to fours
     stretches: np.ndarray  # of `fours`, for each output and test
     leaf_places: np.ndarray  # in `nodes`, by rank
+    split_places: np.ndarray  # likewise of each split, and then of its right child
 
 
 def tile_bytes(columns: int, block: tuple[int, int]) -> int:
@@ -148,4 +149,5 @@ def lay_out(forest: Forest) -> Layout:
         fours,
         stretches,
         place[order.leaves],
+        np.stack([place[splits], child + ~flip]).astype(np.int32),
     )

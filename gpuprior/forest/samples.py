@@ -25,6 +25,13 @@ def _children(rng: np.random.Generator, splits: int, depth: int, chain: bool) ->
     return np.array(left)
 
 
+def _covers(rng: np.random.Generator, left: np.ndarray) -> np.ndarray:
+    cover = np.rint(np.exp(rng.uniform(0, 4, len(left))))
+    for node in np.argsort(-left)[: len(left) // 2]:  # children before their parents
+        cover[node] = cover[left[node]] + cover[left[node] + 1]
+    return cover
+
+
 def random_forest(
     seed: int,
     *,
@@ -60,7 +67,7 @@ def random_forest(
         "code_counts": counts,
         "codes": [code for count in counts[counts > 0] for code in rng.choice(CODES, count, replace=False)],
         "gain": np.ones(nodes),
-        "cover": np.ones(nodes),
+        "cover": np.concatenate([_covers(np.random.default_rng(seed), own) for own in lefts]),
         "sizes": list(map(len, lefts)),
         "output": rng.integers(outputs, size=len(lefts)),
         "categorical": categorical,

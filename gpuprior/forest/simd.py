@@ -74,6 +74,36 @@ def load_widened(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def broadcast(_: Any, array: Any, index: Any) -> Any:
+    """One element in every lane."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        one = builder.load(_address(context, builder, signature, args, context.get_value_type(array.dtype)))
+        return _as_vector(context, builder, one, array.dtype, signature.return_type)
+
+    return Vector(array.dtype)(array, index), build
+
+
+@intrinsic
+def zeros(_: Any) -> Any:
+    """Of float32."""
+    return Vector(types.float32)(), lambda *_: ir.VectorType(ir.FloatType(), LANES)(None)
+
+
+@intrinsic
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` in float32, as one instruction where the processor has it."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32"), args
+        )
+
+    return a(a, b, c), build
+
+
+@intrinsic
 def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     """Write a vector, or a scalar repeated to a vector's width."""
 
@@ -139,6 +169,7 @@ def _define(symbol: Callable[..., Any], on_integers: str, on_floats: str = "") -
 
 
 _define(operator.add, "add", "fadd")
+_define(operator.mul, "mul", "fmul")
 _define(operator.and_, "and_")
 _define(operator.or_, "or_")
 _define(operator.xor, "xor")
