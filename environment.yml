@@ -8,4 +8,4 @@ dependencies:
   - python=3.12
   - pip
   - pip:
-      - .[rapids,s3]
+      - .[rapids,s3,delta]

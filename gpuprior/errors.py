@@ -12,7 +12,14 @@ MOST_SEGMENTS = 300
 MOST_MODEL_BYTES = 4 << 30
 
 
-class InputError(ValueError):
+class _Explained(Exception):
+    """Its message may quote a URL, or a library that does."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(without_secrets(str(message)))
+
+
+class InputError(_Explained, ValueError):
     """A fault in the data, the settings or the files that the user gave."""
 
 
@@ -20,8 +27,25 @@ class CheckError(InputError):
     """The input was well formed, but it or what was made from it failed a check."""
 
 
-class ResourceError(RuntimeError):
+class ResourceError(_Explained, RuntimeError):
     """The machines failed a sound job: a silent worker, a lost scheduler, too little memory."""
+
+
+def without_secrets(text: str, *, is_url: bool = False) -> str:
+    """Text whose URLs have lost their user, password and query, where signatures and tokens go.
+
+    >>> without_secrets("Cannot read https://me:pass@host:80/a@b.csv?sig=x%3D: 403.")
+    'Cannot read https://host:80/a@b.csv: 403.'
+    >>> without_secrets("abfss://container@account/my files/part-?.csv", is_url=True)
+    'abfss://container@account/my files/part-?.csv'
+    """
+    end = r"\n" if is_url else r"\s"
+    # A key may hold a slash. Azure's "user" is a container.
+    user = rf"(?<=://)[^/:{end}]*:(?!\d+/|/)[^?{end}]*?@(?![^/{end}]*@)"
+    token = rf"\b((?!abfs|wasb|az:)\w+://)[^/{end}]*@"
+    rest = ".*" if is_url else r"""\S*?(?=[.,:;'")]*(\s|$))"""
+    query = rf"(\bhttps?://[^?{end}]*|://[^?{end}]*(?=\?[\w.-]+=))\?{rest}"
+    return re.sub(query, r"\1", re.sub(token, r"\1", re.sub(user, "", text)))
 
 
 def quoted(names: Iterable[object], most: int = 8) -> str:
@@ -30,7 +54,7 @@ def quoted(names: Iterable[object], most: int = 8) -> str:
     >>> quoted("abc", most=2)
     '"a", "b" and 1 more'
     """
-    listed = [f'"{str(name)[:60]}"' for name in names]
+    listed = [f'"{without_secrets(str(name))[:60]}"' for name in names]
     rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
 

@@ -8,6 +8,7 @@ import tomllib
 from importlib import metadata
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 import xgboost
@@ -25,7 +26,7 @@ def test_every_library_that_we_import_is_declared():
         return re.sub(r"[-_]+", "-", re.match(r"[\w-]+", name)[0]).lower()
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = set(map(canonical, project["dependencies"]))
+    declared = set(map(canonical, project["dependencies"] + project["optional-dependencies"]["delta"]))
     nodes = [node for path in ROOT.glob("gpuprior/**/*.py") for node in ast.walk(ast.parse(path.read_text()))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     modules |= {name.name for node in nodes if isinstance(node, ast.Import) for name in node.names}
@@ -74,6 +75,58 @@ def test_numba_still_names_a_cache_file_by_the_qualified_name():
     kernel = compiled.kernel(unchanging)
     kernel()
     assert list(Path(kernel.stats.cache_path).glob(f"*unchanging_{compiled._SOURCES:08x}*"))
+
+
+def doubling():
+    """A kernel as a new process would find it."""
+
+    def doubled(number):
+        return 2 * number
+
+    return compiled.kernel(doubled)
+
+
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """The files of a kernel's two signatures."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    kernel = doubling()
+    assert (kernel(2), kernel(0.25)) == (4, 0.5)
+    return list(tmp_path.rglob("*.nbc"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda own, other: b"",
+        lambda own, other: own[:-99],
+        lambda own, other: own.replace(b"ELF", b"elf"),
+        lambda own, other: other,  # as two first runs leave Numba's own files
+    ],
+)
+def test_a_damaged_cache_costs_one_compilation(cached, damage):
+    contents = [path.read_bytes() for path in cached]
+    for path, own, other in zip(cached, contents, contents[::-1], strict=True):
+        path.write_bytes(damage(own, other))
+    for hits in (0, 2):
+        kernel = doubling()
+        assert (kernel(2), kernel(0.25), kernel.stats.cache_hits.total()) == (4, 0.5, hits)
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(cached):
+    for path in cached:
+        path.unlink()
+        path.mkdir()
+    assert doubling()(2) == 4
+
+
+def test_code_for_another_cpu_is_neither_used_nor_replaced(cached, monkeypatch):
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(numba.core.codegen.JITCPUCodegen, "_get_host_cpu_name", lambda _: "another")
+        kernel = doubling()
+        assert (kernel(2), kernel.stats.cache_hits.total()) == (4, 0)
+    assert len(list(cached[0].parent.glob("*.nbc"))) == 3
 
 
 @pytest.mark.xdist_group("cluster")

@@ -27,6 +27,7 @@ _MODULES = (
     "cudf",
     "cuml",
     "s3fs",
+    "deltalake",
 )
 
 

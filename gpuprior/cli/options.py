@@ -63,6 +63,9 @@ class Shared:
     timeout: Annotated[
         float, typer.Option(min=1, help="Seconds for which a scheduler or worker may be silent.")
     ] = 60
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Serve Dask's dashboard for a local or cuda cluster.")
+    ] = False
     encoding: Annotated[str | None, typer.Option(help="Of CSV files, if not UTF-8.")] = None
     delimiter: Annotated[str | None, typer.Option(help="Of CSV files, if it is not found.")] = None
     decimal: Annotated[str | None, typer.Option(metavar=".|,", help="The decimal mark in CSV files.")] = None
@@ -81,18 +84,23 @@ class Shared:
 
     @contextmanager
     def runner(self) -> Iterator["Runner"]:
+        import pyarrow
+
         from gpuprior.runtime import threads
         from gpuprior.runtime.partitions import Runner
 
+        if self.dashboard and self.cluster not in ("local", "cuda"):
+            raise InputError("--dashboard is for a cluster that gpuprior starts: --cluster local or cuda.")
         if not self.cluster:
             with threads.limit(self.workers):
+                pyarrow.set_cpu_count(threads.count())  # it decodes on a pool of its own
                 yield Runner()
             return
         if (self.cluster, self.device) == ("cuda", "cpu"):
             raise InputError("--cluster cuda computes on GPUs. With --device cpu, use --cluster local.")
         from gpuprior.runtime.cluster import connect
 
-        with connect(self.cluster, self.workers, self.timeout) as cluster:
+        with connect(self.cluster, self.workers, self.timeout, dashboard=self.dashboard) as cluster:
             yield cluster
 
 

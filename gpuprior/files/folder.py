@@ -1,12 +1,12 @@
 """A folder of Parquet parts that a later run can finish.
 
 `_job.json` says what the parts are made from. Each part appears whole or not at all, and carries
-that fingerprint and its own counts in its footer. `_SUCCESS` comes last.
+checksums, and in its footer its counts, sealed with that recipe. `_SUCCESS` comes last.
 """
 
-import fcntl
+import io
 import json
-import os
+import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +22,8 @@ from gpuprior.files.location import PENDING, Location
 from gpuprior.files.writers import ParquetWriter, parquet_writer
 from gpuprior.runtime import threads
 
+log = logging.getLogger(__name__)
+
 RECIPE, SUCCESS, SUMMARY, LOCK = "_job.json", "_SUCCESS", "_summary.json", "_lock"
 _PART = re.compile(r"part-\d{6}\.parquet")
 
@@ -32,9 +34,8 @@ class Folder:
     recipe: dict[str, str]  # a digest of each thing that the results depend on
     parts: int
 
-    @property
-    def fingerprint(self) -> str:
-        return sha256(json.dumps(self.recipe, sort_keys=True).encode()).hexdigest()
+    def _seal(self, counts: dict[str, Any]) -> str:
+        return sha256(json.dumps([self.recipe, counts], sort_keys=True).encode()).hexdigest()
 
     def part(self, number: int) -> Location:
         return self.where / f"part-{number:06}.parquet"
@@ -72,30 +73,15 @@ class Folder:
             )
         return ours
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """Keep other runs out, where the file system can. The lock dies with the process."""
-        if not self.where.local:
-            yield
-            return
-        with self.where.reporting("write"):
-            os.makedirs(self.where.path, exist_ok=True)
-            lock = open((self.where / LOCK).path, "ab")  # noqa: SIM115
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"Another run is writing to {self.where}. Wait for it, or choose another folder."
-                ) from None
-            except OSError:  # Lustre may have no locks; the fingerprints still keep runs apart
-                pass
-            yield
+    def begun(self) -> dict[str, str]:
+        """The recipe of the run that left this folder unfinished, if it left any parts."""
+        unfinished = not self.closed and any(map(_PART.fullmatch, self._names()))
+        return (unfinished and self._recorded()) or {}
 
     @contextmanager
     def claimed(self, *, overwrite: bool) -> Iterator[None]:
         self.check_owned()
-        with self._locked():
+        with (self.where / LOCK).locked(self.where):
             names, recorded = self.check_owned(), self._recorded()
             parts = [name for name in names if _PART.fullmatch(name)]
             if parts and recorded != self.recipe and not overwrite:
@@ -118,39 +104,55 @@ class Folder:
 
     def write_part(self, number: int, schema: Any, fill: Callable[[ParquetWriter], dict[str, Any]]) -> int:
         """`fill` writes the rows and returns their counts. Returns how many rows there were."""
-        with self.part(number).replacing() as file:
-            with parquet_writer(file, schema) as writer:
-                counts = fill(writer)
-                writer.writer.add_key_value_metadata({"gpuprior": json.dumps([self.fingerprint, counts])})
-            self._still_ours()
+        with self.part(number).replacing(self._still_ours) as file, parquet_writer(file, schema) as writer:
+            counts = fill(writer)
+            writer.writer.add_key_value_metadata({"gpuprior": json.dumps([self._seal(counts), counts])})
         return counts["rows"]
 
     @contextmanager
     def reading(self, number: int) -> Iterator[Any]:
         part = self.part(number)
-        with part.fs.open(part.path) as file:
-            yield pq.ParquetFile(file)
+        with part.reporting("read"), part.fs.open(part.path) as file:
+            yield pq.ParquetFile(file, page_checksum_verification=True)
 
-    def finished_parts(self) -> dict[int, dict[str, Any]]:
-        """The counts of each part that is whole and belongs to this recipe."""
-        names = set(self._names())
+    def _each_part(self, read: Callable[[Any], Any]) -> dict[int, Any]:
+        """What `read` makes of each part that is there, or None if it cannot be read."""
 
-        def counts(number: int) -> dict[str, Any] | None:
-            with suppress(pa.ArrowException, OSError, KeyError, TypeError), self.reading(number) as part:
-                fingerprint, found = json.loads(part.metadata.metadata[b"gpuprior"])
-                return (
-                    found
-                    if fingerprint == self.fingerprint and found["rows"] == part.metadata.num_rows
-                    else None
-                )
+        def attempt(number: int) -> Any:
+            with (
+                suppress(pa.ArrowException, ValueError, LookupError, TypeError),
+                self.reading(number) as part,
+            ):
+                return read(part)
             return None
 
+        names = set(self._names())
         numbers = [number for number in range(self.parts) if self.part(number).name in names]
-        return {
-            number: found
-            for number, found in zip(numbers, threads.each(counts, numbers), strict=True)
-            if found
-        }
+        return dict(zip(numbers, threads.each(attempt, numbers), strict=True))
+
+    def _counts(self, part: Any) -> dict[str, Any] | None:
+        seal, counts = json.loads(part.metadata.metadata[b"gpuprior"])
+        return counts if seal == self._seal(counts) and counts["rows"] == part.metadata.num_rows else None
+
+    def finished_parts(self) -> dict[int, dict[str, Any]]:
+        """The counts of each part whose footer belongs to this recipe."""
+        return {number: counts for number, counts in self._each_part(self._counts).items() if counts}
+
+    def remove_damaged(self, schema: Any) -> None:
+        """Read an earlier run's parts through, against their checksums."""
+        with parquet_writer(empty := io.BytesIO(), schema):
+            pass
+        stored = pq.read_schema(empty)  # Parquet does not give every type back as it was
+
+        def is_sound(part: Any) -> bool:
+            counts = self._counts(part)
+            rows = sum(map(len, part.iter_batches(use_threads=False)))
+            return counts is not None and rows == counts["rows"] and part.schema_arrow == stored
+
+        if damaged := [self.part(number) for number, sound in self._each_part(is_sound).items() if not sound]:
+            log.warning("Damaged, and so to be scored again: %s.", quoted(part.name for part in damaged))
+            for file in (self.where / SUCCESS, *damaged):
+                file.remove()
 
     @property
     def closed(self) -> bool:
@@ -171,5 +173,7 @@ class Folder:
                 (self.where / name).remove()
 
     def discard(self) -> None:
-        with self.where.reporting("remove"):
-            self.where.fs.rm(self.where.path, recursive=True)
+        for name in self._names():  # one by one, since `rm` would read brackets as a glob
+            (self.where / name).remove()
+        with suppress(OSError):  # an object store has no folder to remove
+            self.where.fs.rmdir(self.where.path)

@@ -1,6 +1,5 @@
-"""Input files: finding them, cutting them into partitions, and reading each as tables."""
+"""Input files: their columns, cutting them into partitions, and reading each as tables."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,18 +16,15 @@ from gpuprior.data.batches import Batching
 from gpuprior.data.dataset import Rename
 from gpuprior.data.spelling import Dialect
 from gpuprior.data.table import Table, check_names
-from gpuprior.errors import InputError, quoted
-from gpuprior.files import delimited
+from gpuprior.errors import InputError
+from gpuprior.files import delimited, lakes, listing
 from gpuprior.files.delimited import Header
 from gpuprior.files.location import Location
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import rapids
 
-log = logging.getLogger(__name__)
-
 PROBED_ROWS = 64
 PARTITION_ROWS = 1 << 21
-NOT_DATA = (".json", ".md", ".crc", ".toml", ".html", ".log", ".gpuprior")
 
 
 @dataclass(frozen=True)
@@ -37,7 +33,7 @@ class Piece:
 
     file: Location
     stamp: str  # changes when the file does
-    names: tuple[str, ...]  # its own columns, then those that its folders give
+    names: tuple[str, ...]  # its own columns, then those that its folders or its table give
     types: tuple[Any, ...]
     dialect: Dialect
     header: Header | None = None  # of a CSV file
@@ -51,8 +47,31 @@ class Piece:
         """Exact for Parquet, and a guess for CSV."""
         return self.bytes // (6 * len(self.names)) if self.header else sum(rows for _, rows in self.groups)
 
+    def with_constants(self, columns: Sequence[tuple[str, Any, Any]]) -> "Piece":
+        """With more columns: each a name, a type, and the value of every row."""
+        return replace(
+            self,
+            names=(*self.names, *(name for name, _, _ in columns)),
+            types=(*self.types, *(kind for _, kind, _ in columns)),
+            constants=(*self.constants, *(value for _, _, value in columns)),
+        )
+
+    def check_unchanged(self) -> None:
+        if self.file.stamp() != self.stamp:
+            raise InputError(
+                f"{self.file} changed while it was being read. Run again once it is at rest."
+            ) from None
+
     def read(self, wanted: Sequence[str], batching: Batching) -> Iterator[Table]:
         """Tables of those wanted columns that the file has. There is always at least one."""
+        try:
+            yield from self._tables(wanted, batching)
+        except Exception:  # a change can look like any kind of damage
+            self.check_unchanged()
+            raise
+        self.check_unchanged()
+
+    def _tables(self, wanted: Sequence[str], batching: Batching) -> Iterator[Table]:
         own = len(self.names) - len(self.constants)
         asked = set(wanted)
         places = [at for at, name in enumerate(self.names) if name in asked]
@@ -152,7 +171,7 @@ def _parquet(file: Location) -> Iterator[tuple[Any, Any]]:
             )
             yield file.path if file.local else handle, parquet
         except (pa.ArrowException, OSError) as error:
-            if isinstance(error, MemoryError):
+            if isinstance(error, MemoryError) or file.raised(error):
                 raise
             raise InputError(f"{file} is truncated, damaged or not Parquet: {error}") from None
 
@@ -166,22 +185,26 @@ def _with_pandas_types(file: Location) -> Any:
         return parquet.schema_arrow
 
 
-def _stamp(info: dict[str, Any]) -> str:
-    return f"{info['size']} {info.get('ETag') or info.get('mtime') or info.get('updated')}"
-
-
 def _describe(file: Location, info: dict[str, Any], dialect: Dialect) -> Piece:
-    stamp = _stamp(info)
-    if not info["size"]:
+    if info["size"] == 0:
         raise InputError(f"{file} is empty.")
+    stamp = file.stamp(info)
     with file.reporting("read"):
+        # A web server may send the whole file for a range.
         is_parquet = (
-            file.name.lower().endswith((".parquet", ".pq")) or file.fs.cat_file(file.path, 0, 4) == b"PAR1"
+            file.name.lower().endswith((".parquet", ".pq"))
+            or file.fs.cat_file(file.path, 0, 4)[:4] == b"PAR1"
         )
     if not is_parquet:
         header = delimited.read_header(file, dialect)
         return Piece(
-            file, stamp, header.names, (pa.string(),) * len(header.names), dialect, header, bytes=info["size"]
+            file,
+            stamp,
+            header.names,
+            (pa.string(),) * len(header.names),
+            dialect,
+            header,
+            bytes=info["size"] or 0,
         )
     with _parquet(file) as (_, parquet):
         schema, footer = parquet.schema_arrow, parquet.metadata
@@ -193,37 +216,31 @@ def _describe(file: Location, info: dict[str, Any], dialect: Dialect) -> Piece:
     )
 
 
-def _find(where: Location) -> dict[str, tuple[Location, dict[str, Any]]]:
-    """The data files at a place, by their paths below it."""
-    fs, path = where.fs, where.path
-    with where.reporting("read"):
-        if fs.isfile(path):
-            return {where.name: (where, fs.info(path))}
-        if fs.isdir(path):
-            root, found = where, fs.find(path, detail=True)
-        elif glob := re.search(r"/[^/]*[*?\[]", where.url):
-            root, found = Location(where.url[: glob.start()]), {}
-            for match, info in fs.glob(path, detail=True).items():
-                found |= fs.find(match, detail=True) if info["type"] == "directory" else {match: info}
-        else:
-            raise FileNotFoundError
-        below = {
-            name[len(root.path) :].lstrip("/"): fs.info(name) if info.get("islink") else info
-            for name, info in found.items()
-        }
-    names = [name for name in below if not re.search(r"(^|/)[_.][^=/]*(/|$)", name)]
-    if others := [name for name in names if name.lower().endswith(NOT_DATA)]:
-        log.info("Passed over as not data: %s.", quoted(others))
-    if len(names) == len(others):
-        raise InputError(f"{where} matches no CSV or Parquet file.")
+def _in_folders(where: Location, dialect: Dialect) -> list[Piece]:
+    found = listing.find(where)
+    pieces = threads.each(lambda entry: _describe(*entry, dialect), list(found.values()))
+    # A Parquet part without rows may lack columns or types too.
+    filled = {path: own for path, own in zip(found, pieces, strict=True) if own.header or own.rows}
+    return _with_folder_columns(list(filled.values()) or pieces, list(filled or found))
 
-    def naturally(name: str) -> list[Any]:  # part.2 comes before part.10
-        return [int(run) if at % 2 else run for at, run in enumerate(re.split(r"(\d+)", name))]
 
-    return {
-        name: (root / name, below[name])
-        for name in sorted(set(names) - set(others), key=lambda name: (naturally(name), name))
-    }
+def _in_snapshot(snapshot: lakes.Snapshot, dialect: Dialect) -> list[Piece]:
+    """The log gives a file its partition's values, and nulls for the columns added since it was written."""
+
+    def described(entry: tuple[Location, dict[str, Any]]) -> Piece:
+        file, values = entry
+        with file.reporting("read"):
+            piece = _describe(file, file.fs.info(file.path), dialect)
+        stored = {name.casefold() for name in piece.names}
+        return piece.with_constants(
+            [
+                (own.name, own.type, values.get(own.name))
+                for own in snapshot.schema
+                if own.name.strip().casefold() not in stored
+            ]
+        )
+
+    return threads.each(described, snapshot.files)
 
 
 def _with_folder_columns(pieces: list[Piece], paths: list[str]) -> list[Piece]:
@@ -239,12 +256,7 @@ def _with_folder_columns(pieces: list[Piece], paths: list[str]) -> list[Piece]:
         whole = all(value is None or re.fullmatch(spelling.INTEGER, value) for value in values)
         column = pa.array(values, pa.string()).cast(pa.int64() if whole else pa.string())
         pieces = [
-            replace(
-                piece,
-                names=(*piece.names, key),
-                types=(*piece.types, column.type),
-                constants=(*piece.constants, value),
-            )
+            piece.with_constants([(key, column.type, value)])
             if key in own and key not in piece.names
             else piece
             for piece, own, value in zip(pieces, keyed, column.to_pylist(), strict=True)
@@ -254,23 +266,22 @@ def _with_folder_columns(pieces: list[Piece], paths: list[str]) -> list[Piece]:
 
 @dataclass(frozen=True)
 class Source:
-    """A file, a folder, a glob or a URL, of which only the headers have been read."""
+    """A file, a folder, a glob, a URL or a Delta table, of which only the headers have been read."""
 
     where: Location
     files: list[Piece]
+    version: int | None = None  # of a Delta table
 
     @classmethod
-    def open(cls, path: str, dialect: Dialect) -> "Source":
+    def open(cls, path: str, dialect: Dialect, version: int | None = None) -> "Source":
         if dialect.decimal not in (None, ".", ","):
             raise InputError(f'--decimal must be "." or ",", not "{dialect.decimal}".')
         where = Location.of(path)
-        found = _find(where)
-        files = _with_folder_columns(
-            threads.each(lambda entry: _describe(*entry, dialect), list(found.values())), list(found)
-        )
+        snapshot = lakes.snapshot(where, version) if lakes.is_delta(where) else None
+        files = _in_snapshot(snapshot, dialect) if snapshot else _in_folders(where, dialect)
         for piece in files:
             check_names(piece.names, str(piece.file))
-        return cls(where, files)
+        return cls(where, files, snapshot.version if snapshot else None)
 
     @property
     def rows(self) -> int | None:
@@ -294,13 +305,8 @@ class Source:
             if not re.fullmatch(r"__(index_level_\d+|null_dask_index)__", name)
         )
 
-    def unchanged(self) -> bool:
-        with self.where.reporting("read"):
-            return all(
-                threads.each(
-                    lambda piece: _stamp(piece.file.fs.info(piece.file.path)) == piece.stamp, self.files
-                )
-            )
+    def check_unchanged(self) -> None:
+        threads.each(Piece.check_unchanged, self.files)
 
     def renamed(self, rename: Rename) -> "Source":
         """The same files, with `rename(names, file)` as each one's column names."""
@@ -329,19 +335,16 @@ class Source:
         partitions: list[list[Piece]] = []
         filled = target
         for file in self.files:
-            first_row = 0
-            for at in range(max(1, len(file.groups))):
-                groups = file.groups[at : at + 1]
-                piece = replace(file, groups=groups, first_row=first_row)
+            first_row, start = 0, 0
+            while start < max(1, len(file.groups)):
                 if filled >= target:
                     partitions.append([])
                     filled = 0
-                last = partitions[-1]
-                if last and last[-1].file == piece.file:
-                    last[-1] = replace(last[-1], groups=last[-1].groups + groups)
-                else:
-                    last.append(piece)
-                first_row, filled = first_row + piece.rows, filled + piece.rows
+                stop, taken = start + 1, file.groups[start][1] if file.groups else file.rows
+                while stop < len(file.groups) and filled + taken < target:
+                    stop, taken = stop + 1, taken + file.groups[stop][1]
+                partitions[-1].append(replace(file, groups=file.groups[start:stop], first_row=first_row))
+                start, first_row, filled = stop, first_row + taken, filled + taken
         return partitions
 
 

@@ -25,7 +25,12 @@ class ParquetWriter:
         labels = [field.name for field in schema if not pa.types.is_primitive(field.type)]
         compression = {name: "none" if name in floats else "snappy" for name in schema.names}
         self.writer = pq.ParquetWriter(
-            file, schema, use_dictionary=labels, compression=compression, write_statistics=False
+            file,
+            schema,
+            use_dictionary=labels,
+            compression=compression,
+            write_statistics=False,
+            write_page_checksum=True,
         )
         self.held: list[Any] = []
 

@@ -1,10 +1,18 @@
 """How Numba compiles the CPU's kernels, and where it keeps them."""
 
+import os
+import pickle
+import uuid
 import zlib
+from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import numba
 from numba import njit
+from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
 
 # Without reference counts an array argument costs nothing, and no such function can allocate.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
@@ -13,11 +21,52 @@ _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file_
 inline = njit(forceinline=True, **_OPTIONS)
 
 
+class _CheckedFiles:
+    """A file for each signature and CPU, with a checksum. Any fault costs only a compilation.
+
+    Numba's own files have none, and damaged code aborts the process. They are numbered through an
+    index, so two processes can leave one's code under the other's signature or CPU.
+    """
+
+    def __init__(self, stem: str) -> None:
+        self._stem = stem
+
+    def _path(self, key: Any) -> Path:
+        return Path(f"{self._stem}.{sha256(repr((numba.__version__, key)).encode()).hexdigest()[:32]}.nbc")
+
+    def load(self, key: Any) -> Any:
+        path = self._path(key)
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if stored[:32] == sha256(path.name.encode() + stored[32:]).digest():
+                return pickle.loads(stored[32:])
+        return None
+
+    def save(self, key: Any, compiled: Any) -> None:
+        path, content = self._path(key), dumps(compiled)
+        pending = path.with_name(f"{uuid.uuid4().hex}.tmp")
+        try:
+            pending.write_bytes(sha256(path.name.encode() + content).digest() + content)
+            pending.replace(path)
+        finally:
+            pending.unlink(missing_ok=True)
+
+
+class _Cache(FunctionCache):
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self._cache_file = _CheckedFiles(os.path.join(self.cache_path, self._impl.filename_base))
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, compiled)
+
+
 def kernel(function: Any) -> Any:
     """Compile once and keep the result on disk: beside the package, or else in the user's cache."""
     # Numba watches only the function's own file, and would keep stale code from the others.
     function.__qualname__ += f"_{_SOURCES:08x}"
-    try:
-        return njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # nowhere to write
-        return njit(**_OPTIONS)(function)
+    dispatcher = njit(**_OPTIONS)(function)
+    with suppress(RuntimeError, OSError):  # nowhere to write
+        dispatcher._cache = _Cache(function)
+    return dispatcher

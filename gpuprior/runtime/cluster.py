@@ -1,5 +1,6 @@
 """Partitions on a Dask cluster, with a watch kept on every wait."""
 
+import asyncio
 import logging
 import os
 import pickle
@@ -32,6 +33,8 @@ R = TypeVar("R")
 ATTEMPTS = 3
 POLL = 0.5  # seconds
 LOOPBACK = "127.0.0.1"
+# Even without a dashboard, Dask serves its logs and tasks over plain HTTP.
+NO_PAGES: dict[str, Any] = {"distributed.scheduler.http.routes": [], "distributed.worker.http.routes": []}
 
 
 class WorkerLost(ResourceError):
@@ -49,6 +52,7 @@ class Cluster(Runner):
     def __init__(self, client: Any, timeout: float = TIMEOUT) -> None:
         self.client, self.timeout = client, timeout
         self._heard: dict[str, tuple[float, float]] = {}  # a worker's last heartbeat, and when we saw it
+        self._summons: Any = None
         self.workers = len(self._staffed())
 
     def __str__(self) -> str:
@@ -76,10 +80,28 @@ class Cluster(Runner):
                 )
         return sorted(workers)
 
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Dask has many errors for a scheduler that has gone, so after any we ask whether it has."""
+        try:
+            yield
+        except (InputError, ResourceError):
+            raise
+        except (Exception, asyncio.CancelledError):
+            self._roll_call()
+            raise
+
+    def submit(self, *args: Any, **options: Any) -> Any:
+        with self.reaching():
+            return self.client.submit(*args, pure=False, **options)
+
     def _staffed(self, least: int = 1) -> list[str]:
         """Wait for that many workers, but settle in the end for any."""
         deadline = time.monotonic() + self.timeout
         while len(workers := self._roll_call()) < least and time.monotonic() < deadline:
+            if not workers:
+                # An adaptive cluster starts a worker only for a task, and keeps one for its result.
+                self._summons = self.submit(int)
             time.sleep(POLL)
         if not workers:
             raise ResourceError(f"The Dask cluster has had no workers for {self.timeout:g} s.")
@@ -88,7 +110,8 @@ class Cluster(Runner):
     def result(self, pending: Any, homes: Sequence[str] = ()) -> Any:
         """Of a future, or of a list of them."""
         try:
-            return self.watched(lambda: self.client.gather(pending), homes)
+            with self.reaching():
+                return self.watched(lambda: self.client.gather(pending), homes)
         except distributed.KilledWorker:
             raise ResourceError(
                 "One partition killed several workers in turn, probably for lack of memory."
@@ -115,7 +138,7 @@ class Cluster(Runner):
     def share(self, work: Callable[..., Any]) -> Any:
         """As a task of its own, the work and all that it holds, a model say, reach each worker once."""
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # "Sending large graph"
-            return self.client.submit(pickle.loads, cloudpickle.dumps(work), pure=False)
+            return self.submit(pickle.loads, cloudpickle.dumps(work))
 
     def device(self, asked: str) -> Device:
         if asked not in ("auto", "cuda"):
@@ -128,7 +151,8 @@ class Cluster(Runner):
         return OnCluster(self, items, list(islice(cycle(self._staffed()), len(items))), resident)
 
     def adopt(self, delayed: Sequence[Any], *, resident: bool = False) -> Partitions[Any]:
-        computed = self.client.compute(list(delayed))
+        with self.reaching():
+            computed = self.client.compute(list(delayed))
         return (
             self.distribute(computed, resident=True)
             if resident
@@ -170,15 +194,14 @@ class OnCluster(Partitions[T]):
         self._cluster, self._homes, self._resident = cluster, homes, resident
 
     def map(self, work: Callable[..., R], *each: Sequence[Any]) -> "OnCluster[R]":
-        client, shared = self._cluster.client, self._cluster.share(work)
+        shared = self._cluster.share(work)
         made = [
-            client.submit(
+            self._cluster.submit(
                 _apply,
                 shared,
                 *args,
                 workers=home or None,
                 allow_other_workers=bool(home) and not self._resident,
-                pure=False,
             )
             for home, *args in zip(self._homes, self._items, *each, strict=True)
         ]
@@ -216,12 +239,10 @@ class OnCluster(Partitions[T]):
             held[home if home in held else next(iter(held))].append(item)
         first, hosts = next(iter(held)), set(map(get_address_host, held))
         host = LOOPBACK if len(hosts) == 1 else get_address_host(first)
-        opening = cluster.client.submit(
-            ring.open_ring, len(held), host, cluster.timeout, workers=first, pure=False
-        )
+        opening = cluster.submit(ring.open_ring, len(held), host, cluster.timeout, workers=first)
         address, shared = cluster.result(opening, self._homes), cluster.share(work)
         members = [
-            cluster.client.submit(ring.take_part, address, rank, shared, items, workers=home, pure=False)
+            cluster.submit(ring.take_part, address, rank, shared, items, workers=home)
             for rank, (home, items) in enumerate(held.items())
         ]
         return cluster.result(members, self._homes)[0]
@@ -235,8 +256,16 @@ def current() -> Runner:
         return Runner()
 
 
-def _start(kind: str, workers: int | None) -> Any:
-    private = {"host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0", "silence_logs": logging.CRITICAL}
+def _start(kind: str, workers: int | None, dashboard: bool) -> Any:
+    # Other users of this machine can reach the loopback, so a connection must show this run's key.
+    private = {
+        "host": LOOPBACK,
+        "security": distributed.Security.temporary(),
+        "protocol": "tls://",
+        "dashboard_address": f"{LOOPBACK}:0",
+        "scheduler_kwargs": {"dashboard": dashboard},
+        "silence_logs": logging.CRITICAL,
+    }
     if kind == "local":
         count = workers or max(2, threads.cores() // 4)
         return distributed.LocalCluster(
@@ -252,13 +281,18 @@ def _start(kind: str, workers: int | None) -> Any:
 
 
 @contextmanager
-def connect(where: str, workers: int | None, timeout: float) -> Iterator[Cluster]:
+def connect(where: str, workers: int | None, timeout: float, *, dashboard: bool = False) -> Iterator[Cluster]:
     """Start a `local` or `cuda` cluster, or join a scheduler by its address or its file."""
     with ExitStack() as stack:
         stack.enter_context(dask.config.set({"distributed.comm.timeouts.connect": f"{timeout}s"}))
         if where in ("local", "cuda"):
-            started = _start(where, workers)
+            if dashboard and find_spec("bokeh") is None:
+                raise InputError("--dashboard needs Bokeh: pip install bokeh.")
+            stack.enter_context(dask.config.set({} if dashboard else NO_PAGES))
+            started = _start(where, workers, dashboard)
             stack.callback(_close, started)
+            if dashboard:
+                log.info("Dashboard, open to every user of this machine: %s", started.dashboard_link)
             target = {"address": started}
         elif ":" in where:
             target = {"address": where}

@@ -1,12 +1,15 @@
 """This process's threads. Work started from a pool thread shares that thread's allowance."""
 
+import math
 import os
+import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
+from functools import cache, partial
+from pathlib import Path
 from threading import Event
 from typing import TypeVar
 
@@ -21,11 +24,34 @@ _stop: ContextVar[Event | None] = ContextVar("stop", default=None)
 
 @cache
 def cores() -> int:
-    """The cores that this process may use: OMP_NUM_THREADS, or those it is allowed to run on."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
+    """The cores that this process may use: OMP_NUM_THREADS, or what its affinity and quota allow."""
+    environment: Mapping[str, str] = os.environ
+    if "distributed.nanny" in sys.modules and "MALLOC_TRIM_THRESHOLD_" in environment:
+        # Starting Dask's workers writes their settings, these two among them, over ours.
+        import psutil
+
+        environment = psutil.Process().environ()
+    asked = environment.get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked):
         return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *quotas(Path("/"))])
+
+
+def quotas(root: Path) -> Iterator[int]:
+    """The CPU quotas of this process's control group and of those above it, in whole cores."""
+    groups: list[str] = []
+    with suppress(OSError):
+        groups = (root / "proc/self/cgroup").read_text().splitlines()
+    for _, controllers, path in (line.split(":", 2) for line in groups):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # version 1 or 2
+        group = Path(path.lstrip("/"))
+        for own in (group, *group.parents):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                folder = root / "sys/fs/cgroup" / controllers / own
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def count() -> int:
@@ -75,7 +101,7 @@ def each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 def ahead(items: Iterator[T]) -> Iterator[T]:
     """Fetch each next item in the background while the caller uses this one."""
-    fetch = on_this_gpu(next)
+    fetch = partial(copy_context().run, on_this_gpu(next))  # the context holds the allowance
     with ThreadPoolExecutor(1) as fetcher:
         coming = fetcher.submit(fetch, items, None)
         while (item := coming.result()) is not None:

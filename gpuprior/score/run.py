@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from hashlib import sha256
@@ -31,6 +32,7 @@ Advance = Callable[[int], None]  # told of each number of rows done
 
 # Parts depend on the input alone, so that a run can be finished on another number of workers.
 PARTS, LEAST_PART_ROWS = 64, 1 << 15
+VERSION = "table version"
 
 
 def is_file(out: Location) -> bool:
@@ -56,6 +58,52 @@ def check_output(out: Location, source: Source, *, overwrite: bool) -> None:
         )
     elif out.exists() and not overwrite:
         raise InputError(f"{out} exists already. Pass --overwrite to replace it.")
+    elif source.where.on_the_web and _stamp(out) == source.files[0].stamp:  # a bucket serves HTTP too
+        raise InputError(
+            f"{out} is the same file as {source.where}, which this run reads. Choose another path."
+        )
+
+
+def _stamp(out: Location) -> str | None:
+    return out.stamp() if out.exists() else None
+
+
+@contextmanager
+def _claimed(out: Location, *, overwrite: bool) -> Iterator[Callable[[], None]]:
+    """Keep other runs from an output file. Not every store has locks, so this gives a last check too."""
+    if not is_file(out):  # a folder sees to that itself
+        yield lambda: None
+        return
+    before = _stamp(out) if overwrite else None
+
+    def still_ours() -> None:
+        if _stamp(out) != before:
+            raise InputError(f"Another run has written {out} meanwhile. Choose another path.")
+
+    with (out.parent / f".{out.name}.lock").locked(out):
+        still_ours()
+        yield still_ours
+
+
+def _parts_of(out: Location) -> Location:
+    """Workers cannot share one file, so they write parts beside it, which are then joined."""
+    return out.parent / f"_{out.name}.parts" if is_file(out) else out
+
+
+def _as_begun(source: Source, where: Location) -> Source:
+    """A Delta table at the version that an unfinished run was scoring."""
+    version = Folder(where, {}, 0).begun().get(VERSION, "") if source.version is not None else ""
+    if not version.isdigit() or int(version) == source.version:
+        return source
+    advice = f"Pass --overwrite to score version {source.version} instead."
+    try:
+        earlier = Source.open(source.where.url, source.files[0].dialect, int(version))
+    except InputError as error:
+        raise InputError(f"{where} was begun on version {version} of the table. {error} {advice}") from None
+    log.warning(
+        "%s was begun on version %s of the table, and is finished on that. %s", where, version, advice
+    )
+    return earlier
 
 
 def score(
@@ -73,6 +121,9 @@ def score(
     """Score every row of `source` into `out`, and return the summary that is left beside it."""
     began = time.perf_counter()
     check_output(out, source, overwrite=overwrite)
+    in_parts = runner.remote or not is_file(out)
+    if in_parts and not overwrite:
+        source = _as_begun(source, _parts_of(out))
     scorer, source = scorer_for(model, source, keep, device)
     recipe = _recipe(scorer, source)
     read = tuple(own.name for own in scorer.watch.columns[:-1])
@@ -80,9 +131,10 @@ def score(
     require([*read, *model.needs], allowed, "The model", ", which is to be allowed")
 
     def verified(counts: Counts) -> Counts:
-        if source.rows not in (None, counts.rows) or not source.unchanged():
+        source.check_unchanged()
+        if source.rows not in (None, counts.rows):
             raise InputError(
-                f"{source.where} changed while it was being scored. Run again once it is at rest."
+                f"{source.where} is damaged: {counts.rows:,} of its {source.rows:,} rows were read."
             )
         refuse_broken(scorer.watch.broken(counts.columns), allowed, source.where, "its scores are not kept")
         return counts
@@ -90,7 +142,7 @@ def score(
     def summarise(counts: Counts, reused: int) -> dict[str, Any]:
         seconds = time.perf_counter() - began
         summary = _summary(scorer, source, recipe, counts) | {
-            "output": out.url,
+            "output": out.public,
             "device": device,
             "runner": str(runner),
             "rows_reused": reused,
@@ -100,32 +152,35 @@ def score(
         summary_of(out).write(json.dumps(summary, indent=2).encode())
         return summary
 
-    if is_file(out) and not runner.remote:
-        return summarise(_write_file(out, scorer.schema, scorer.scored(source.files), verified, advance), 0)
-
-    # Workers cannot share one file, so they write parts beside it, which are then joined.
-    partitions = source.partitions(wanted=PARTS, least_rows=LEAST_PART_ROWS)
-    folder = Folder(out.parent / f"_{out.name}.parts" if is_file(out) else out, recipe, len(partitions))
-    with folder.claimed(overwrite=overwrite):
-        parts, reused = _complete(folder, scorer, partitions, runner, advance)
-        try:
-            counts = verified(reduce(add, parts))
-        except CheckError:
-            folder.withdraw()
-            raise
-        if is_file(out):
-            counts = _write_file(out, scorer.schema, _read_parts(folder, parts), verified, lambda rows: None)
-            folder.discard()
-            return summarise(counts, reused)
-        summary = summarise(counts, reused)
-        folder.close()
-        return summary
+    with _claimed(out, overwrite=overwrite) as still_ours:
+        if not in_parts:
+            batches = scorer.scored(source.files)
+            return summarise(_write_file(out, scorer.schema, batches, advance, still_ours, verified), 0)
+        partitions = source.partitions(wanted=PARTS, least_rows=LEAST_PART_ROWS)
+        folder = Folder(_parts_of(out), recipe, len(partitions))
+        with folder.claimed(overwrite=overwrite):
+            parts, reused = _complete(folder, scorer, partitions, runner, advance)
+            try:
+                counts = verified(reduce(add, parts))
+            except CheckError:
+                folder.withdraw()
+                raise
+            if is_file(out):
+                counts = _write_file(
+                    out, scorer.schema, _read_parts(folder, parts), lambda rows: None, still_ours
+                )
+                folder.discard()
+                return summarise(counts, reused)
+            summary = summarise(counts, reused)
+            folder.close()
+            return summary
 
 
 def _complete(
     folder: Folder, scorer: Scorer, partitions: list[list[Piece]], runner: Runner, advance: Advance
 ) -> tuple[list[Counts], int]:
     """Score the parts that are missing. Returns every part's counts, and the rows that were there."""
+    folder.remove_damaged(scorer.schema)
     done = folder.finished_parts()
     reused = sum(counts["rows"] for counts in done.values())
     advance(reused)
@@ -145,19 +200,21 @@ def _recipe(scorer: Scorer, source: Source) -> dict[str, str]:
     parts = {
         "costs": model.costs,
         "variants": model.variants,
-        "input": [(piece.file.url, piece.stamp, piece.dialect) for piece in source.files],
+        "input": [(piece.file.identity, piece.stamp, piece.dialect) for piece in source.files],
         "set of kept columns": scorer.schema.names[: len(scorer.kept)],
     }
     digests = {what: sha256(repr(value).encode()).hexdigest() for what, value in parts.items()}
-    return {"model": archive.identity(replace(model, costs=None, variants=None)), **digests}
+    pinned = {} if source.version is None else {VERSION: str(source.version)}
+    return {"model": archive.identity(replace(model, costs=None, variants=None)), **digests, **pinned}
 
 
 def _write_file(
     out: Location,
     schema: Any,
     batches: Iterable[tuple[Any, Counts | None]],
-    verified: Callable[[Counts], Counts],
     advance: Advance,
+    still_ours: Callable[[], None],
+    verified: Callable[[Counts], Counts] = lambda counts: counts,
 ) -> Counts:
     def copy(batches: Iterable[tuple[Any, Counts | None]], write: Callable[[Any], Any]) -> Counts:
         return verified(_drain(batches, write, advance))
@@ -167,7 +224,7 @@ def _write_file(
         escapes.append(escaped)
         return text, batch[1]
 
-    with out.replacing() as file:
+    with out.replacing(still_ours) as file:
         if out.name.lower().endswith(".parquet"):
             with writers.parquet_writer(file, schema) as writer:
                 return copy(batches, writer.write)
@@ -221,7 +278,8 @@ def _summary(scorer: Scorer, source: Source, recipe: dict[str, str], counts: Cou
     unknown = counts.columns.columns[len(model.schema.features)].counts[-1] if model.prior.columns else 0
     return {
         "model": {"sha256": archive.identity(model), "variants": len(model.moves.steps) - 1},
-        "input": {"path": source.where.url, "files": len(source.files), "fingerprint": recipe["input"]},
+        "input": {"path": source.where.public, "files": len(source.files), "fingerprint": recipe["input"]}
+        | ({} if source.version is None else {"version": source.version}),
         "rows": counts.rows,
         "decisions" if model.costs else "predictions": dict(
             zip(map(str, choices), counts.decisions.tolist(), strict=True)

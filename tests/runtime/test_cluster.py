@@ -4,13 +4,19 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
+import distributed
 import numpy as np
 import pandas as pd
 import pytest
@@ -33,6 +39,13 @@ def two_workers():
         yield started.client
 
 
+def keys_of(client):
+    """The settings with which another client may join."""
+    own = client.security
+    keys = {"ca-file": own.tls_ca_file, "client.key": own.tls_client_key, "client.cert": own.tls_client_cert}
+    return dask.config.set({f"distributed.comm.tls.{name}": key for name, key in keys.items()})
+
+
 @pytest.fixture(scope="module")
 def _shared():
     with two_workers() as client:
@@ -42,7 +55,7 @@ def _shared():
 @pytest.fixture
 def client(_shared):
     _shared.wait_for_workers(2, timeout=60)
-    with _shared.as_current():
+    with _shared.as_current(), keys_of(_shared):
         yield _shared
 
 
@@ -65,6 +78,59 @@ def test_a_cluster_that_we_start_listens_only_on_the_loopback(client):
         if own.status == "LISTEN"
     }
     assert listening == {"127.0.0.1"}
+
+
+def test_a_cluster_that_we_start_lets_in_no_one_without_its_key(client):
+    for address in (client.scheduler.address, *client.nthreads()):
+        for spelling, security in (
+            ("tcp", distributed.Security()),
+            ("tls", distributed.Security.temporary()),
+        ):
+            stranger = distributed.comm.connect(
+                spelling + address[3:], timeout=0.2, **security.get_connection_args("client")
+            )
+            with pytest.raises((OSError, distributed.comm.tcp.FatalCommClosedError)):
+                client.sync(lambda stranger=stranger: stranger)
+
+
+def test_a_cluster_that_we_start_serves_no_pages(client):
+    ports = client.run(lambda dask_worker: dask_worker.http_server.port).values()
+    for port in (client.cluster.scheduler.http_server.port, *ports):
+        for page in ("health", "json/identity.json", "info/main/logs.html"):
+            with pytest.raises(OSError, match="404"):
+                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                    f"http://127.0.0.1:{port}/{page}"
+                )
+
+
+def test_an_adaptive_cluster_is_woken_from_no_workers(workspace):
+    with distributed.LocalCluster(
+        n_workers=0, processes=False, protocol="tcp", host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as idle:
+        idle.adapt(minimum=0, maximum=1, interval="100ms")
+        joined = ["--cluster", idle.scheduler_address, "--timeout", "10", "--device", "cpu"]
+        succeed("score", "loans.gpuprior", "new.csv", "--out", "scores", *joined)
+    assert len(pd.read_parquet("scores")) == 300
+
+
+def test_a_scheduler_that_dies_between_steps_ends_in_an_error():
+    private = ["--host", "127.0.0.1", "--port", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "distributed.cli.dask_scheduler", *private], stderr=subprocess.PIPE, text=True
+    ) as scheduler:
+        try:
+            address = next(line for line in scheduler.stderr if "Scheduler at" in line).split()[-1]
+            with distributed.Client(address, timeout=1, set_as_default=False) as client:
+                with mock.patch.object(clusters.Cluster, "_staffed", return_value=["a worker"]):
+                    cluster = clusters.Cluster(client, 1)
+                    partitions = cluster.distribute([1, 2])
+                scheduler.kill()
+                when(lambda: client.status == "closed", int).join()
+                for step in (lambda: partitions.sum(abs), lambda: cluster.adopt([dask.delayed(1)])):
+                    with pytest.raises(gpuprior.ResourceError, match="scheduler has gone"):
+                        step()
+        finally:
+            scheduler.kill()
 
 
 @pytest.mark.parametrize("out", ["folder", "file.parquet", "file.csv"])
@@ -270,7 +336,7 @@ def test_a_workers_peak_memory_falls_as_workers_are_added(workspace):
 
     peaks = []
     for workers in (1, 3):
-        with clusters.connect("local", workers, 60) as started:
+        with clusters.connect("local", workers, 60) as started, keys_of(started.client):
             succeed("train", "wide.toml", *on(started.client))
             peaks.append(max(started.client.run(peak).values()))
     assert peaks[1] < 0.85 * peaks[0]

@@ -8,18 +8,20 @@ import sys
 import time
 from pathlib import Path
 
-import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
-from loans import loans, refusal, succeed
+from loans import loans, refusal, run, succeed
 
 from gpuprior.files.folder import Folder
 from gpuprior.files.location import Location
+from gpuprior.files.sources import Piece
 from gpuprior.score import run as batch
 
+pytest_plugins = ["stores"]
 SCORE = ["score", "loans.gpuprior", "rows.parquet", "--out", "scores", "--keep", "id", "--device", "cpu"]
 # As at a terminal, even where the tests were started with SIGINT ignored.
 COMMAND = [
@@ -90,8 +92,73 @@ def test_a_folder_has_one_writer_at_a_time(rows):
 def test_input_that_changes_during_the_run_is_not_marked_a_success(rows, monkeypatch):
     write = batch._write_parts
     monkeypatch.setattr(batch, "_write_parts", lambda *args: (write(*args), os.utime("rows.parquet", (1, 1))))
-    assert "changed while it was being scored" in refusal(*SCORE, "--overwrite")
+    assert "changed while it was being read" in refusal(*SCORE, "--overwrite")
     assert not Path("scores/_SUCCESS").exists()
+
+
+def test_no_flipped_bit_in_a_finished_part_goes_unseen(workspace):
+    loans(6).to_parquet("rows.parquet")
+    succeed(*SCORE)
+    path, expected = Path("scores/part-000000.parquet"), pq.read_table("scores")
+    folder = Folder(Location.of("scores"), json.loads(Path("scores/_job.json").read_text()), 1)
+    sound, counts = path.read_bytes(), folder.finished_parts()
+    footer = sound.index(b"gpuprior")
+    for at in [*range(footer), *range(footer, len(sound), 23)]:
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
+        folder.remove_damaged(expected.schema)
+        if path.exists():
+            assert (pq.ParquetFile(path).read(), folder.finished_parts()) == (expected, counts), at
+
+
+def test_a_part_with_a_damaged_score_is_scored_again(rows):
+    part = Path("scores/part-000000.parquet")
+    part.write_bytes(part.read_bytes().replace(rows.p_bad.to_numpy()[5].tobytes(), bytes(8)))
+    assert "part-000000" in succeed(*SCORE).err
+    pd.testing.assert_frame_equal(pd.read_parquet("scores"), rows)
+
+
+@pytest.mark.parametrize("out", ["one.parquet", "s3://bank/one.parquet"])
+def test_of_two_runs_on_one_file_only_one_succeeds(rows, request, monkeypatch, out):
+    if "://" in out:
+        request.getfixturevalue("bucket")
+    drain, codes = batch._drain, []
+    score = ["score", "loans.gpuprior", "--device", "cpu", "--out", out]
+
+    def interrupted(*args):
+        monkeypatch.setattr(batch, "_drain", drain)
+        codes.append(run(*score, "new.csv").code)
+        return drain(*args)
+
+    monkeypatch.setattr(batch, "_drain", interrupted)
+    codes.append(run(*score, "rows.parquet").code)
+    assert {(0, 2): 300, (2, 0): 1000}[tuple(codes)] == len(pd.read_parquet(out))
+    assert not list(Path().glob("*lock"))
+
+
+@pytest.mark.parametrize("command", [SCORE, ["evaluate", "loans.gpuprior", "rows.parquet"]])
+@pytest.mark.parametrize("columns", [slice(None), slice(2)])
+def test_a_file_that_is_replaced_in_mid_run_is_named(workspace, monkeypatch, command, columns):
+    loans(1000).to_parquet("rows.parquet", row_group_size=500)
+    read = Piece.read
+
+    def replaced(*args):
+        loans(1000, seed=9).iloc[:, columns].to_parquet("rows.parquet", row_group_size=500)
+        return read(*args)
+
+    monkeypatch.setattr(Piece, "read", replaced)
+    assert "rows.parquet changed while it was being read" in refusal(*command)
+
+
+def test_polars_and_duckdb_read_the_folder(rows):
+    import duckdb
+    import polars
+
+    for found in (
+        polars.read_parquet("scores/*.parquet"),
+        polars.scan_parquet("scores", hidden_file_prefix="_").collect(),
+        duckdb.sql("FROM read_parquet('scores')"),
+    ):
+        assert pa.table(found)["p_bad"].to_pylist() == rows.p_bad.tolist()
 
 
 def test_thousands_of_tiny_files_make_few_parts(workspace):
@@ -168,28 +235,6 @@ def test_ten_times_the_rows_need_no_more_memory(workspace, form, out):
         )
     Path(f"rows.{form}").unlink()
     assert peaks[1] < 1.25 * peaks[0]
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    dummies = {
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy",
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "NO_PROXY": "127.0.0.1",
-    }
-    for name, value in {**dummies, "AWS_ENDPOINT_URL": endpoint, "AWS_DEFAULT_REGION": "us-east-1"}.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
-    s3 = fsspec.filesystem("s3")
-    s3.mkdir("bank")
-    yield s3
-    server.stop()
 
 
 def test_input_output_and_models_can_be_on_s3(rows, bucket):
