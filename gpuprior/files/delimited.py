@@ -3,45 +3,50 @@
 import codecs
 import csv
 import glob
+import logging
 import os
+import re
 import shutil
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from io import StringIO
 from itertools import islice
 from statistics import median
 from typing import Any
 
-import fsspec
 import numpy as np
-from fsspec.utils import infer_compression
 
 from gpuprior.data.spelling import Dialect
 from gpuprior.errors import InputError
+from gpuprior.files import unpacking
 from gpuprior.files.location import Location
 from gpuprior.runtime import threads
+
+log = logging.getLogger(__name__)
 
 BUFFER = 4 << 20  # bytes; DuckDB holds several for each thread
 MOST_REJECTS = 1 << 20
 HEAD = 1 << 20  # characters in which to find the header
+TAIL = 1 << 16  # bytes in which to find the last row
+LONGEST_LINE = BUFFER - HEAD
+_TOTAL = r"(?i)\s*((grand |sub-?)?totals?|totale|sum|summe|gesamt|totaal)\s*:?\s*"
 _STRICTLY = {
     "header": False,
     "auto_detect": False,
     "quotechar": '"',
-    "escapechar": '"',
+    "hive_partitioning": False,  # or a parent folder "c1=x" would replace a column
     "comment": "",
     "compression": "none",
+    "buffer_size": BUFFER,
     "store_rejects": True,
     "rejects_limit": MOST_REJECTS,
 }
 # Short rows are padded, so that a title or a ragged row does not hide the separator.
 _SNIFF = """SELECT Delimiter FROM sniff_csv(?, header = false, all_varchar = true, comment = '',
-    null_padding = true, parallel = false, sample_size = 200)"""
+    null_padding = true, parallel = false, sample_size = 200, max_line_size = 4194304)"""
 
 
 @dataclass(frozen=True)
@@ -86,9 +91,11 @@ def _refuse_rejects(connection: Any, file: Location, header: Header) -> None:
         if text.strip() or len(rejects) >= MOST_REJECTS:
             where, ending = f"{file}, line {line:,}", "Mend it, or see whether the file was truncated"
             if "ENCODING" in kind or "UNICODE" in kind:
-                raise InputError(_not_text(where, "utf-8"))
+                raise InputError(unpacking.not_text(where, None))
             if "COLUMNS" in kind:
                 count = "fewer" if "MISSING" in kind else "more"
+                if count == "more" and line == header.lines + 1:
+                    ending = "If it starts with R's row names, write the file with row.names=FALSE"
                 raise InputError(
                     f"{where}: a ragged row, with {count} fields than the header's {len(header.names)}. "
                     f"{ending}: {text.strip()[:80]}"
@@ -98,59 +105,57 @@ def _refuse_rejects(connection: Any, file: Location, header: Header) -> None:
             )
 
 
-def _not_text(where: object, encoding: str) -> str:
-    return (
-        f"{where} is not {encoding} text. "
-        "If it is a CSV file, name its encoding, as in --encoding cp1252 or --encoding utf-16."
-    )
-
-
-@contextmanager
-def _text(file: Location, encoding: str | None, newline: str | None = "") -> Iterator[Any]:
-    encoding = encoding or "utf-8"
-    try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        opened = fsspec.core.OpenFile(file.fs, file.path, "rt", "infer", codec, newline=newline)
-        with file.reporting("read"), opened as text:
-            yield text
-    except LookupError:
-        raise InputError(f'Unknown --encoding "{encoding}".') from None
-    except UnicodeError:
-        raise InputError(_not_text(file, encoding)) from None
-    except (EOFError, zlib.error, zipfile.BadZipFile) as error:
-        raise InputError(f"{file} is truncated or damaged: {error}") from None
-
-
-def read_header(file: Location, dialect: Dialect) -> Header:
-    with _text(file, dialect.encoding) as text:
-        head = text.read(HEAD)
-    if "\0" in head:
-        raise InputError(_not_text(file, dialect.encoding or "utf-8"))
-    delimiter = (dialect.delimiter or "").replace("\\t", "\t")
-    if len(delimiter) > 1:
-        raise InputError(f'--delimiter must be one character, not "{delimiter}".')
-    if not delimiter:
+def _delimiter(file: Location, given: str | None, head: str) -> str:
+    if not given:
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as sample, _connection(file) as connection:
             sample.writelines(StringIO(head, newline=None).readlines()[: -1 if len(head) == HEAD else None])
             sample.flush()
-            (delimiter,) = connection.execute(_SNIFF, [glob.escape(sample.name)]).fetchone()
+            return connection.execute(_SNIFF, [glob.escape(sample.name)]).fetchone()[0]
+    if re.fullmatch(r"\\(t|[0-7]{1,3}|x[\da-fA-F]{2}|u[\da-fA-F]{4})", given):
+        return codecs.decode(given, "unicode_escape")
+    if len(given) > 1:
+        raise InputError(f'--delimiter must be one character, or an escape such as \\001, not "{given}".')
+    return given
+
+
+def _has_row_names(names: list[str], rows: list[list[str]], first_line: str, delimiter: str) -> bool:
+    """Whether rows start with the names that R's `write.table` gives no heading.
+
+    A stray separator makes a row as long, so two more signs are needed.
+    """
+    starts = [row[0] for row in rows]
+    numbered = starts == [str(at + 1) for at in range(len(rows))]
+    return (
+        all(len(row) == len(names) + 1 for row in rows)
+        and any(row[-1].strip() for row in rows)
+        and len(set(starts)) == len(rows)
+        and numbered + first_line.startswith('"') + (delimiter != ",") >= 2
+    )
+
+
+def read_header(file: Location, dialect: Dialect) -> Header:
+    with unpacking.text(file, dialect.encoding) as text:
+        head = text.read(HEAD)
+    if "\0" in head:
+        raise InputError(unpacking.not_text(file, dialect.encoding))
+    delimiter = _delimiter(file, dialect.delimiter, head)
     lines = StringIO(head, newline="").readlines()
+    csv.field_size_limit(max(csv.field_size_limit(), HEAD))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
-    try:
-        rows = [(row, reader.line_num) for row in islice(reader, 100) if any(map(str.strip, row))]
-        ends = [*(end for _, end in rows), *(reader.line_num for _ in (reader if "\r" in head else ()))]
-    except csv.Error as error:
-        raise InputError(
-            f"{file} cannot be read as CSV, perhaps for a quote that is never closed: {error}"
-        ) from None
+    rows = [(row, reader.line_num) for row in islice(reader, 100) if any(map(str.strip, row))]
+    ends = [*(end for _, end in rows), *(reader.line_num for _ in (reader if "\r" in head else ()))]
     if not rows:
         raise InputError(f"{file} is empty: it has no header.")
     # A title fills no more than the first half of a row.
     reach = [max(at + 1 for at, cell in enumerate(row) if cell.strip()) for row, _ in rows]
     first = next(at for at, filled in enumerate(reach) if filled > median(reach) / 2)
     cells, skipped = rows[first]
+    below = [row for row, end in rows[first + 1 :] if end < len(lines) or len(head) < HEAD]
     if dialect.header is False:
         cells, skipped = list(map(str, range(len(rows[0][0])))), 0
+    elif below and _has_row_names(cells, below, lines[skipped], delimiter):
+        log.warning("%s has a field more than it has headings. The first is read as R's row names.", file)
+        cells = ["", *cells]
     mixed = len({lines[end - 1].endswith("\r\n") for end in ends if lines[end - 1].endswith("\n")}) > 1
     return Header(
         tuple(cell.strip() or f"Unnamed: {at}" for at, cell in enumerate(cells)),
@@ -164,14 +169,57 @@ def read_header(file: Location, dialect: Dialect) -> Header:
 @contextmanager
 def _plain_path(file: Location, encoding: str | None, newline: str | None) -> Iterator[str]:
     """A local, uncompressed UTF-8 file with this content, which is what DuckDB reads reliably."""
-    if file.local and not encoding and newline == "" and not infer_compression(file.path):
+    if file.local and not encoding and newline == "" and not unpacking.compression_of(file):
         yield file.path
         return
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="") as copy:
-        with _text(file, encoding, newline) as text:
+        with unpacking.text(file, encoding, newline) as text:
             shutil.copyfileobj(text, copy, HEAD)
         copy.flush()
         yield copy.name
+
+
+def _look_through(file: Location, path: str) -> tuple[bool, str]:
+    """Whether a backslash ever comes before a quote, and the last lines.
+
+    This refuses a line too long for DuckDB, which could drop it without a word.
+    """
+    backslash, last = False, b""
+    with open(path, "rb") as plain:
+        while start := plain.read(HEAD):
+            rest = plain.readline(LONGEST_LINE)
+            if len(rest) == LONGEST_LINE and b"\r" not in rest:
+                plain.seek(0)
+                starts = iter(partial(plain.readline, LONGEST_LINE), b"")
+                line = next(at for at, own in enumerate(starts, 1) if len(own) == LONGEST_LINE)
+                raise InputError(
+                    f"{file}, line {line:,}: the line is too long, at over {LONGEST_LINE >> 20} MB. "
+                    "Leave the long field out, or save the file as Parquet."
+                )
+            backslash |= (b"\\" in start or b"\\" in rest) and b'\\"' in start + rest
+            last = last[-TAIL:] + start[-TAIL:] + rest
+    return backslash, last[-TAIL:].decode(errors="replace")
+
+
+def _refuse_totals(file: Location, text: Any, ending: str, delimiter: str) -> None:
+    """A last row is one of totals if it starts by saying so, holds no other word, and no other row does."""
+    line = ending.rstrip(f'\r\n "{delimiter}').splitlines()[-1:]
+    filled = [
+        (at, cell) for at, cell in enumerate(next(csv.reader(line, delimiter=delimiter), [])) if cell.strip()
+    ]
+    if len(filled) < 2 or filled[0][0] >= len(text.columns) or not re.fullmatch(_TOTAL, filled[0][1]):
+        return
+    if any(re.search(r"[^\W\d]{4}", cell) for _, cell in filled[1:]):
+        return
+    labelled = f"regexp_full_match(c{filled[0][0]}, '{_TOTAL}')"
+    found = (
+        text.project(f"row_number() OVER () AS n, {labelled} AS total").filter("total").limit(2).fetchall()
+    )
+    if len(found) == 1 and (row := found[0][0]) > 2:
+        raise InputError(
+            f'{file}, row {row:,}: the last row, "{filled[0][1].strip()}", holds totals and is not a case. '
+            "Remove it. If it is a case, move it up."
+        )
 
 
 def read_batches(
@@ -182,14 +230,18 @@ def read_batches(
     columns = {f"c{at}": "VARCHAR" for at in range(len(header.names))}
     filled = f"coalesce({', '.join(columns)}) IS NOT NULL" if len(columns) > 1 else "true"
     with _plain_path(file, dialect.encoding, header.newline) as path, _connection(file) as connection:
-        text = connection.read_csv(
-            glob.escape(path),
-            sep=header.delimiter,
-            skiprows=header.lines,
-            columns=columns,
-            buffer_size=BUFFER,
-            **_STRICTLY,
-        )
+        backslash, ending = _look_through(file, path)
+        options = {"sep": header.delimiter, "skiprows": header.lines, "columns": columns, **_STRICTLY}
+
+        def faults(escape: str) -> int:
+            with _connection(file) as trial:
+                trial.read_csv(glob.escape(path), escapechar=escape, **options).count("*").fetchall()
+                return trial.sql("SELECT count(*) FROM reject_errors").fetchall()[0][0]
+
+        # Spark escapes a quote with a backslash, and its first may lie beyond any sample.
+        escape = min('"\\', key=faults) if backslash else '"'
+        text = connection.read_csv(glob.escape(path), escapechar=escape, **options)
+        _refuse_totals(file, text, ending, header.delimiter)
         start = 0
         for batch in text.project(", ".join([*(f"c{at}" for at in wanted), filled])).to_arrow_reader(rows):
             positions: Any = range(start, start := start + len(batch))

@@ -51,7 +51,9 @@ BAD_FILES = {
     "cut gzip": ("x.csv.gz", gzip.compress(TEXT.encode())[:-200], "truncated"),
     "cut Parquet": ("x.parquet", PARQUET[:-100], "truncated"),
     "damaged Parquet": ("x.parquet", PARQUET[:3000] + b"\xff" * 3000 + PARQUET[6000:], "damaged"),
-    "a spreadsheet": ("x.xlsx", b"PK\x03\x04\x14\x00\x00\x00", "is not utf-8 text"),
+    "a spreadsheet": ("x.xlsx", b"PK\x03\x04\x14\x00\x00\x00", "is an Excel"),
+    "an old spreadsheet": ("x.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\x00", "is an Excel"),
+    "an image": ("x.csv", b"GIF89a\x01\x00", "is not utf-8 text"),
     "too wide": ("x.csv", ",".join(f"c{at}" for at in range(10_001)), "The limit is 10,000"),
 }
 
