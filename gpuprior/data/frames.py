@@ -25,19 +25,26 @@ def positional_names(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
+def collected(X: Any) -> Any:
+    """A lazy frame or an Arrow stream in memory, since it may give its rows only once. All else as it is."""
+    if type(X) is np.ndarray or (library := library_of(X)) in ("pandas", "cudf", "dask"):
+        return X
+    if library == "polars":
+        return X.collect() if hasattr(X, "collect") else X
+    is_column = isinstance(X, pa.ChunkedArray) or hasattr(type(X), "dtype")
+    return pa.table(X) if hasattr(X, "__arrow_c_stream__") and not is_column else X
+
+
 def as_table(X: Any, source: str = "X") -> Table:
+    X = collected(X)
     library = "numpy" if type(X) is np.ndarray else library_of(X)
     if library in ("pandas", "cudf") and X.ndim == 2:
         names = tuple(str(label).strip() for label in X.columns.tolist())
         table = Table(
             names, _columns(X, library), range(len(X)), source, "cuda" if library == "cudf" else "cpu"
         )
-    elif hasattr(X, "__arrow_c_stream__") and hasattr(X, "schema"):  # Arrow, Polars and their like
-        arrow = (
-            X
-            if isinstance(X, pa.Table | pa.RecordBatch)
-            else import_module("narwhals").from_native(X, eager_only=True).to_arrow()
-        )
+    elif isinstance(X, pa.Table) or (library == "polars" and hasattr(X, "columns")):
+        arrow = X.to_arrow() if library == "polars" else X
         table = from_arrow(arrow, range(len(arrow)), source)
     else:
         array = _array(X, source)

@@ -17,7 +17,7 @@ LABELS_AT_ONCE = 1 << 21
 
 def _counted(table: Table, name: str) -> tuple[spelling.Text, np.ndarray]:
     text, places = table.labels(name)
-    counts = counts_of(text, places) * ~spelling.nulls(text)
+    counts = counts_of(text, places) * ~spelling.absent(text)
     return text.filter(counts > 0), counts[counts > 0]
 
 

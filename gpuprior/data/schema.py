@@ -1,64 +1,31 @@
 """What a model's columns are, and their encoding as a float32 matrix."""
 
-from collections.abc import Sequence
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NoReturn
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from gpuprior.data import spelling
+from gpuprior.data import dates
 from gpuprior.data.conventions import Convention
-from gpuprior.data.spelling import Text
-from gpuprior.data.table import Table, match_names, per_row, require
+from gpuprior.data.table import Table, Times, match_names, per_row, require
+from gpuprior.data.vocabulary import UNSEEN as UNSEEN
+from gpuprior.data.vocabulary import Vocabulary
 from gpuprior.errors import InputError
 from gpuprior.runtime.device import Array, Device, cast, move, staging
 
-UNSEEN = -1
+log = logging.getLogger(__name__)
+
+FLAG = ("0", "1")
 HUGE = 1e38  # stands in for infinity, which XGBoost refuses to train on
-
-
-class Vocabulary:
-    """Known labels. Another spelling of one is accepted where it can mean only that one."""
-
-    def __init__(self, labels: Sequence[object]) -> None:
-        self.exact = pa.array([str(label) for label in labels], pa.string())
-
-    @cached_property
-    def _loose(self) -> Text:
-        keys = spelling.loosely(self.exact)
-        first = pc.index_in(keys, keys).to_numpy()
-        return pc.if_else(np.bincount(first)[first] == 1, keys, None)
-
-    def find(self, text: Text) -> np.ndarray:
-        """Each label's code as float32: NaN where it is null, UNSEEN where it is unknown."""
-        codes = pc.index_in(text, self.exact)
-        if codes.null_count > text.null_count:
-            loose = pc.index_in(spelling.loosely(text), self._loose, skip_nulls=True)
-            codes = pc.if_else(text.is_null(), None, pc.coalesce(codes, loose).fill_null(UNSEEN))
-        return codes.to_numpy(zero_copy_only=False).astype(np.float32)
-
-    def code(self, label: object) -> int:
-        return int(self.find(pa.array([str(label).strip()]))[0])
-
-    def encode(self, table: Table, name: str) -> tuple[Array, int]:
-        """A column's codes, with NaN for missing and unseen labels, and how many were unseen."""
-        text, places = table.labels(name)
-        codes = self.find(text)
-        unseen = codes == UNSEEN
-        codes[unseen] = np.nan
-        return per_row(codes, places, np.nan), int(
-            per_row(unseen, places, False).sum()
-        ) if unseen.any() else 0
 
 
 @dataclass(frozen=True)
 class Feature:
     name: str
     kind: Literal["number", "category", "time"] = "number"
-    levels: tuple[str, ...] = ()  # a category's code is its place here
+    levels: tuple[str, ...] = ()  # a category's code is its place here; FLAG for a number of 0 and 1
     origin: float = 0.0  # subtracted first, where float32 could not tell the values apart
     capped: bool = False  # training met infinity, so values are clipped to HUGE
     date_format: str | None = None  # settles 01/02/2024
@@ -77,28 +44,54 @@ class Feature:
     def numbers(self, table: Table) -> Array:
         if self.convention:
             return self.convention.numbers(table, self.name)
-        values = table.numbers(self.name) if self.kind == "number" else self._seconds(table)
+        values = (
+            table.numbers(self.name, flag=self.levels == FLAG)
+            if self.kind == "number"
+            else self._seconds(table)
+        )
         if self.origin:
             values = values.astype(np.float64) - self.origin
         return values.clip(-HUGE, HUGE) if self.capped else values
 
     def _seconds(self, table: Table) -> Array:
-        readings, places = table.date_readings(self.name)
-        trained = self.date_format or spelling.ISO
+        trained = dates.day_of(self.date_format or dates.ISO)
+        readings, *_, places = times = table.times(self.name, trained)
+        self._check_zones(table, times)
+        if table.storage(self.name) == "time" or table.dialect.date_format:
+            trained = next(iter(readings))
         if trained in readings:
             return per_row(readings[trained], places, np.nan)
         first, *others = readings.values()
         # One batch that shows the other order proves that earlier, ambiguous ones were misread.
-        swapped = spelling.swap_day_and_month(trained) in readings and not table.dialect.date_format
+        swapped = dates.swap_day_and_month(trained) in readings
         if swapped or any(not np.array_equal(first, other, equal_nan=True) for other in others):
             refuse_ambiguous_dates(table.source, self.name, next(iter(readings)))
         return per_row(first, places, np.nan)
+
+    @cached_property
+    def _warned_of(self) -> set[str]:
+        return set()
+
+    def _check_zones(self, table: Table, times: Times) -> None:
+        """A time without a zone counts as UTC, which is a guess once it meets one with a zone."""
+        if self.zoned is False and (bad := per_row(times.local, times.places, False)).any():
+            why = "which has a zone, but training's times had none. Drop the zone, or convert to UTC."
+            table.refuse(bad, self.name, "date column", why)
+        differ = self.zoned is not None and (times.naive if self.zoned else times.zoned).any()
+        if differ and table.source not in self._warned_of:
+            self._warned_of.add(table.source)
+            log.warning(
+                '%s: column "%s" has times %s. Those without a time zone are taken as UTC.',
+                table.source,
+                self.name,
+                "without a zone, unlike training" if self.zoned else "in UTC, where training's had no zone",
+            )
 
 
 def refuse_ambiguous_dates(source: str, name: str, form: str) -> NoReturn:
     raise InputError(
         f'{source}: column "{name}" holds dates in which the day and the month could be confused. '
-        f'Pass --date-format "{form}" or --date-format "{spelling.swap_day_and_month(form)}".'
+        f'Pass --date-format "{form}" or --date-format "{dates.swap_day_and_month(form)}".'
     )
 
 
@@ -114,7 +107,7 @@ class Schema:
 
     @cached_property
     def _plain(self) -> bool:
-        return all(feature == Feature(feature.name) for feature in self.features)
+        return all(feature == Feature(feature.name, levels=feature.levels) for feature in self.features)
 
     def levels_of(self, name: str) -> tuple[str, ...]:
         return next((feature.levels for feature in self.features if feature.name == name), ())

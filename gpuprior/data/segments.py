@@ -11,6 +11,7 @@ import numpy as np
 from gpuprior.data import spelling, survey
 from gpuprior.data.schema import Feature
 from gpuprior.data.table import MANY, Table, per_row
+from gpuprior.data.vocabulary import UNSEEN
 from gpuprior.runtime.device import to_host
 from gpuprior.runtime.partitions import Partitions
 
@@ -29,8 +30,8 @@ class _Values:
     dropped: int = 0
 
     @classmethod
-    def of(cls, table: Table, name: str) -> "_Values":
-        values = to_host(table.numbers(name)).astype(np.float64)
+    def of(cls, table: Table, feature: Feature) -> "_Values":
+        values = to_host(feature.numbers(table)).astype(np.float64)
         known = values[np.isfinite(values)] + 0.0
         return cls._merged(known.view(np.int64), np.ones(len(known)), 0)
 
@@ -66,7 +67,8 @@ class Segmenting:
         """The table's segments, and each row's place among them."""
         if self.feature.kind == "category":
             text, places = table.labels(self.feature.name)
-            names = [*(own or MISSING for own in text.to_pylist()), MISSING]
+            codes = self.feature.vocabulary.find(text, table.dialect.decimal)
+            names = [*map(self._label, text.to_pylist(), codes.tolist()), MISSING]
             labels = sorted({(np.inf if own == MISSING else 0.0, own) for own in names})
             at = {name: place for place, (_, name) in enumerate(labels)}
             return labels, per_row(
@@ -85,6 +87,12 @@ class Segmenting:
             )
         found, places = np.unique(keys, return_inverse=True)
         return [(key, self._name(key)) for key in found.tolist()], places
+
+    def _label(self, written: str, code: float) -> str:
+        if code != code:
+            return MISSING
+        label = written if code == UNSEEN else self.feature.levels[int(code)]
+        return label.lower() if label.lower() in ("true", "false") else label
 
     def _name(self, key: float) -> str:
         if key == np.inf:
@@ -114,7 +122,9 @@ def learn(
 
         return dict(zip(looks, passing().sum(partition), strict=True)) if looks else {}
 
-    features = {own.name: Feature(own.name, own.kind, date_format=own.date_format) for own in known}
+    features = {
+        own.name: Feature(own.name, own.kind, own.levels, date_format=own.date_format) for own in known
+    }
     census = summed({name: survey.census_of for name in names if name not in features})
     kinds = {
         name: features[name].kind
@@ -125,7 +135,9 @@ def learn(
         for name in names
     }
     looks: dict[str, Callable[[Table, str], Any]] = {
-        name: _Values.of for name in names if kinds[name] == "number"
+        name: lambda table, name: _Values.of(table, features.get(name, Feature(name)))
+        for name in names
+        if kinds[name] == "number"
     }
     looks |= {
         name: lambda table, name: survey.Extent.of(table, name, "time")
@@ -136,7 +148,8 @@ def learn(
 
     def segmenting(name: str) -> Segmenting:
         if kinds[name] == "number":
-            return Segmenting(Feature(name), found[name].deciles() if len(found[name].bits) > MANY else ())
+            cuts = found[name].deciles() if len(found[name].bits) > MANY else ()
+            return Segmenting(features.get(name, Feature(name)), cuts)
         form = survey.date_format_of(name, found[name], source) if name in found else None
         return Segmenting(
             features.get(name) or Feature(name, "time" if name in found else "category", date_format=form)

@@ -1,9 +1,8 @@
-"""Numbers, dates and labels that arrive as text."""
+"""Numbers and labels that arrive as text."""
 
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,35 +11,27 @@ import pyarrow.compute as pc
 
 Text: TypeAlias = Any  # an Arrow array of strings
 
-MISSING = r"(?i)^(|\?|n/?a|#n/a|<na>|nan|nat|null|none|\\n)$"
+# What exporters write for null, and no one for a label. The case counts: Nan is a province, Null a name.
+NULL = r"^(\\N|NULL|null|[(<\[](NULL|null)[)>\]]|NaN|nan|NaT|<NA>|#N/A|#NULL!|\.|0000-00-00( [0:.]+)?)$"
+# Among numbers and dates these are missing too. SAS and Stata have .A to .Z.
+MISSING = rf"(?i){NULL}|^(|\?|n/?a|none|\.[a-z_])$"
 NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 INTEGER = r"0|-?[1-9]\d{0,17}"  # fits int64, and is spelt the same again afterwards
 _SPACED = r"[ '’\x{a0}\x{202f}]"  # noqa: RUF001
-_DIGITS = rf"(\d{{1,3}}(([.,]|{_SPACED})\d{{3}})+|\d+)([.,]\d+)?([eE][-+]?\d+)?"
-FORMATTED_NUMBER = rf"^[-+(]?[$€£¥]?[\s\x{{a0}}]?-?{_DIGITS}[\s\x{{a0}}]?[-%$€£)]?$"
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-DATE = (
-    r"(?i)^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/](\d\d){1,2}|\d\d?\.\d\d?\.\d{4}"
-    rf"|\d\d?[- ]{_MONTH}[- ](\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}})([ T]\d\d?:.*)?$"
+_DIGITS = rf"((\d{{1,3}}(([.,]|{_SPACED})\d{{3}}|,\d\d,\d{{3}}|,\d\d,\d\d,\d{{3}})+|\d+)([.,]\d+)?|[.,]\d+)"
+_CURRENCY = (
+    r"([A-Z]{0,3}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SGD|HKD|SEK|NOK|DKK|PLN|CZK|HUF|RON"
+    r"|RUB|TRY|BRL|MXN|ZAR|KRW|AED|CR|DR|[kK]r\.?|zł|Kč|Ft|Rs\.?|Fr\.)"
 )
-_DAYS = [
-    *(f"%Y{gap}%m{gap}%d" for gap in "-/."),
-    *(
-        gap.join([*order, year])
-        for gap in "/-."
-        for order in (("%d", "%m"), ("%m", "%d"))
-        for year in ("%Y", "%y")
-        if (gap, order[0]) != (".", "%m")
-    ),
-    *(
-        form.replace("%b", month)
-        for form in ("%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%b %d %Y")
-        for month in ("%b", "%B")
-    ),
-    "%Y%m%d",
-]
-_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
-ISO = "ISO 8601"
+_GAP = r"[\s\x{a0}\x{202f}]"
+# Money, percentages, accounting's signs, and marks that only --decimal can explain.
+FORMATTED_NUMBER = (
+    rf"^(([-+−(]|{_CURRENCY}){_GAP}*)*{_DIGITS}([eE][-+]?\d+)?({_GAP}*([-−%)]|{_CURRENCY}))*$"
+    rf"|^[-(]?\p{{Sc}}{_DIGITS} ?([kKmMB]|bn)\)?$"
+    rf"|^[A-Z]{{3}} -?{_DIGITS}[.,]\d\d$|^-?{_DIGITS}[.,]\d\d [A-Z]{{3}}$"
+)
+THOUSANDS_OR_DECIMAL = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
+_TRUTHS = pa.array(["0", "1", "no", "yes", "f", "t", "n", "y"])  # as `loosely` spells them
 
 
 @dataclass(frozen=True)
@@ -60,6 +51,11 @@ def matches(text: Text, pattern: str) -> np.ndarray:
 
 def nulls(text: Text) -> np.ndarray:
     return text.is_null().to_numpy(zero_copy_only=False)
+
+
+def absent(text: Text) -> np.ndarray:
+    """Which entries are no label: null, or an exporter's mark for it."""
+    return nulls(text) | matches(text, NULL)
 
 
 def floats(array: Any) -> np.ndarray:
@@ -103,6 +99,23 @@ def loosely(text: Text) -> Text:
     return text
 
 
+def truths(text: Text) -> np.ndarray:
+    """1 or 0 for each usual spelling of a truth value, and NaN for other text."""
+    return floats(pc.index_in(loosely(text), _TRUTHS)) % 2
+
+
+def are_truths(labels: Text) -> bool:
+    """Whether labels are all truth values. A letter needs its opposite, since F may be a sex or a grade."""
+    known = labels.filter(~matches(labels, MISSING))
+    found = set(loosely(known).to_pylist())
+    paired = ("f" in found) == ("t" in found) and ("n" in found) == ("y" in found)
+    return paired and bool(found) and not np.isnan(truths(known)).any()
+
+
+def are_numbers(labels: Text) -> bool:
+    return bool(matches(labels, f"{MISSING}|{NUMBER}").all())
+
+
 def whole(label: str) -> str:
     """A label without the ".0" that a float gives a whole number."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", label)
@@ -124,29 +137,3 @@ def parse_numbers(text: Text, decimal: str | None) -> tuple[np.ndarray, np.ndarr
     good = matches(text, NUMBER)
     stray = ~good & ~matches(text.fill_null(""), MISSING)
     return floats(pc.if_else(good, text, None).cast(pa.float64())), stray if stray.any() else None
-
-
-def seconds(array: Any) -> np.ndarray:
-    """An Arrow date, time or duration in seconds, from 1970 or from midnight."""
-    if pa.types.is_date(array.type):
-        array = array.cast(pa.timestamp("s"), safe=False)
-    ticks = array.view(pa.int32() if array.type.bit_width == 32 else pa.int64())
-    return floats(ticks) / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[array.type.unit]
-
-
-def date_readings(text: Text, given: str | None) -> dict[str, np.ndarray]:
-    """Each format under which all the text is dates, with the seconds that it gives."""
-    text = pc.if_else(matches(text, MISSING), None, text)
-    for zone in (None, "UTC"):
-        with suppress(pa.ArrowInvalid):
-            return {ISO: seconds(text.cast(pa.timestamp("us", zone)))}
-    readings, first = {}, text.drop_null()[0].as_py()
-    for form in [given] if given else _FORMATS:
-        with suppress(ValueError):
-            datetime.strptime(first, form)  # a quick refusal, and Arrow would take "24" for %Y
-            readings[form] = seconds(pc.strptime(text, form, "s"))
-    return readings
-
-
-def swap_day_and_month(form: str) -> str:
-    return re.sub("%[dm]", lambda found: "%m" if found[0] == "%d" else "%d", form)

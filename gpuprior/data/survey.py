@@ -3,21 +3,24 @@
 import logging
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import reduce
 from operator import add
 from typing import Any
 
 import numpy as np
 
-from gpuprior.data import spelling
+from gpuprior.data import dates, spelling
 from gpuprior.data.levels import Distinct, most_frequent
-from gpuprior.data.schema import HUGE, Feature, refuse_ambiguous_dates
+from gpuprior.data.schema import FLAG, HUGE, Feature, refuse_ambiguous_dates
 from gpuprior.data.table import MANY, Table, counts_of
+from gpuprior.data.vocabulary import Vocabulary
 from gpuprior.errors import InputError, quoted
 from gpuprior.runtime import threads
-from gpuprior.runtime.device import namespace
+from gpuprior.runtime.device import Array, namespace
 from gpuprior.runtime.partitions import Partitions
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,8 @@ class Census:
     measured: int = 0  # text that is a fraction, or marks a missing number
     zero_led: int = 0
     fractions: int = 0
+    formatted: int = 0  # numbers with a currency, say
+    as_told: int = 0  # dates in the user's format, whatever else they look like
     some_numbers: frozenset[str] = frozenset()  # this and the next: enough to tell if there are MANY
     some_words: frozenset[str] = frozenset()
 
@@ -58,10 +63,12 @@ class Census:
         """A column that is nearly all numbers is numeric, so that its stray text is an error."""
         if self.declared:
             return "category"
-        if self.dates >= 0.9 * self.values:
+        if max(self.dates, self.as_told) >= 0.9 * self.values:
             return "time"
         others = self.words + self.dates
         varied = len(self.some_numbers) >= MANY >= len(self.some_words)
+        if varied and self.fractions:  # amounts, even if most rows hold a dash
+            return "number"
         if others > self.numbers or (others > max(1, 0.02 * self.values) and not varied):
             return "category"
         if self.zero_led and not self.fractions:
@@ -70,21 +77,32 @@ class Census:
         return "category" if meant_as_text else "number"
 
 
+def _as_told(table: Table, name: str) -> int:
+    if not (form := table.dialect.date_format):
+        return 0
+    text, places = table.labels(name)
+    fits = ~np.isnan(dates.read(text, dates.day_of(form)))
+    # Bare digits must fill the format, or amounts such as 123411 would fit %Y%m%d.
+    fits &= spelling.matches(text, rf"\D|^\d{{{len(datetime(2000, 1, 1).strftime(form))}}}$")
+    return int(counts_of(text, places)[fits].sum())
+
+
 def census_of(table: Table, name: str) -> Census:
-    storage = table.storage(name)
+    storage, form = table.storage(name), table.dialect.date_format
     if storage == "number":
         numbers = table.numbers(name)
-        return Census(numbers=int((numbers == numbers).sum()))
+        as_told = _as_told(table, name) if form and re.fullmatch(r"(%\w)+", form) else 0
+        return Census(numbers=int((numbers == numbers).sum()), as_told=as_told)
     text, places = table.labels(name)
     counts = counts_of(text, places)
     if storage != "text":
-        present = int(counts[~spelling.nulls(text)].sum())
+        present = int(counts[~spelling.absent(text)].sum())
         return Census(dates=present) if storage == "time" else Census(declared=present)
     values, stray = spelling.parse_numbers(text, table.dialect.decimal)
     number = ~np.isnan(values)
     word = date = formatted = np.zeros(len(text), bool)
     if stray is not None:
-        date = stray & spelling.matches(text, spelling.DATE)
+        date = stray & spelling.matches(text, dates.DATE)
         formatted = stray & ~date & spelling.matches(text, spelling.FORMATTED_NUMBER)
         word = stray & ~date & ~formatted
     fraction = formatted | (number & (values != np.floor(values)))
@@ -96,8 +114,10 @@ def census_of(table: Table, name: str) -> Census:
         "measured": fraction | ~(number | word | date),
         "zero_led": number & spelling.matches(text, r"^0\d"),
         "fractions": fraction,
+        "formatted": formatted,
     }
     rows = {kind: int(counts[which].sum()) for kind, which in kinds.items()}
+    rows["as_told"] = _as_told(table, name)
     some = (
         frozenset(text.filter(which & (counts > 0))[: 2 * MANY].to_pylist())
         for which in (kinds["numbers"], word)
@@ -113,27 +133,30 @@ class Extent:
     high: float = -np.inf
     infinite: bool = False
     formats: tuple[str, ...] | None = None
+    zoned: frozenset[bool] = frozenset()  # both, where only some times have a zone
 
     @classmethod
     def of(cls, table: Table, name: str, kind: str) -> "Extent":
-        formats = None
-        if kind == "time":
-            readings, _ = table.date_readings(name)
-            values = next(iter(readings.values()))
-            formats = None if spelling.ISO in readings else tuple(readings)
-        else:
-            values = table.numbers(name)
+        if kind != "time":
+            return cls._spanning(table.numbers(name))
+        times = table.times(name)
+        return replace(
+            cls._spanning(next(iter(times.readings.values()))),
+            formats=None if dates.ISO in times.readings else tuple(times.readings),
+            zoned=frozenset(own for own, which in ((True, times.zoned), (False, times.naive)) if which.any()),
+        )
+
+    @classmethod
+    def _spanning(cls, values: Array) -> "Extent":
         if not len(values):
             return cls()
         low, high = float(values.min()), float(values.max())
         if -HUGE < low <= high < HUGE:
-            return cls(low, high, False, formats)
+            return cls(low, high)
         size = abs(values.astype(np.float64))
         finite, infinite = values[size < HUGE], bool((size >= HUGE).any())
         return (
-            cls(float(finite.min()), float(finite.max()), infinite, formats)
-            if len(finite)
-            else cls(infinite=infinite)
+            cls(float(finite.min()), float(finite.max()), infinite) if len(finite) else cls(infinite=infinite)
         )
 
     def __add__(self, other: "Extent") -> "Extent":
@@ -141,14 +164,18 @@ class Extent:
         if self.formats is not None and other.formats is not None:
             formats = tuple(form for form in self.formats if form in other.formats)
         return Extent(
-            min(self.low, other.low), max(self.high, other.high), self.infinite or other.infinite, formats
+            min(self.low, other.low),
+            max(self.high, other.high),
+            self.infinite or other.infinite,
+            formats,
+            self.zoned | other.zoned,
         )
 
     @property
     def unclear(self) -> bool:
         """Whether the dates could be day first or month first."""
         formats = self.formats or ()
-        return any(form != spelling.swap_day_and_month(form) in formats for form in formats)
+        return any(form != dates.swap_day_and_month(form) in formats for form in formats)
 
     @property
     def origin(self) -> float:
@@ -224,6 +251,8 @@ def learn_features(
     # Only whole numbers with about as wide a range as there are rows can number them.
     wide = [name for name in numeric if extents[name].high - extents[name].low >= census[name].values / 2]
     runs = {name: run for name, run in _per_column(tables, wide, Run.of).items() if run.whole}
+    shares = [name for name in measured if {extents[name].low, extents[name].high} <= {0, 1}]
+    flags = _per_column(tables, [name for name in shares if kinds[name] == "number"], Run.of)
     suspects = [name for name in numeric if name in runs or ID_NAME.search(name)]
     labels = [name for name in names if kinds[name] == "category"]
     distinct = _per_column(tables, labels + suspects, Distinct.of)
@@ -237,10 +266,20 @@ def learn_features(
     for reason, left_out in {"empty in training": empty, "ids or free text": ids}.items():
         if left_out:
             log.warning("Left out as %s: %s. To keep one, list it in features.", reason, quoted(left_out))
+    money = [
+        name
+        for name in labels
+        if name not in (*categorical, *ids) and census[name].formatted > census[name].values / 20
+    ]
+    if money:
+        log.warning(
+            "Read as categories, since words stand among their numbers: %s. Export amounts plainly.",
+            quoted(money),
+        )
     return tuple(
         _category(tables, name, distinct[name].count)
         if kind == "category"
-        else _measure(name, kind, extents[name], source)
+        else _measure(name, kind, extents[name], source, name in flags and flags[name].whole)
         for name, kind in kinds.items()
         if name not in empty and name not in ids
     )
@@ -256,12 +295,32 @@ def _is_serial(distinct: Distinct, extent: Extent, run: Run) -> bool:
     return by_chance >= 10 and distinct.repeated < by_chance / 4
 
 
+def _one_spelling_each(name: str, counts: dict[str, int]) -> dict[str, int]:
+    """Files spell truth values and whole numbers in their own ways. Beside 250.01, 250 is not 250.0."""
+    known = Vocabulary(list(counts))
+    keys = known.keys(known.exact)
+    if not (known.of_truths or (known.of_numbers and not spelling.matches(keys, r"\d\.").any())):
+        return counts
+    spellings: dict[str, list[str]] = {}
+    for label, key in zip(counts, keys.to_pylist(), strict=True):
+        spellings.setdefault(key, []).append(label)
+    if not (several := next((own for own in spellings.values() if len(own) > 1), None)):
+        return counts
+    log.info('Column "%s" spells a value in several ways, such as %s. They are one.', name, quoted(several))
+    truths = {"0": "false", "1": "true"} if known.of_truths else {}
+    merged = Counter(
+        {truths.get(key, own[0]): sum(map(counts.__getitem__, own)) for key, own in spellings.items()}
+    )
+    return dict(merged.most_common())
+
+
 def _category(tables: Partitions[list[Table]], name: str, distinct: int) -> Feature:
     counts = most_frequent(tables, name, distinct, MOST_LEVELS)
+    spellings, counts = len(counts), _one_spelling_each(name, counts)
     ranked = list(counts)
     frequent = [label for label in ranked[ALL_LEVELS:] if counts[label] >= LEAST_ROWS]
     vocabulary = tuple(sorted(ranked[:ALL_LEVELS] + frequent))
-    if len(vocabulary) < distinct:
+    if len(vocabulary) + spellings - len(counts) < distinct:
         log.info(
             'Column "%s" keeps its %d most frequent categories; rarer ones count as missing.',
             name,
@@ -279,6 +338,15 @@ def date_format_of(name: str, extent: Extent, source: str) -> str | None:
     return form
 
 
-def _measure(name: str, kind: Any, extent: Extent, source: str) -> Feature:
-    form = date_format_of(name, extent, source)
-    return Feature(name, kind, origin=extent.origin, capped=extent.infinite, date_format=form)
+def _measure(name: str, kind: Any, extent: Extent, source: str, flag: bool) -> Feature:
+    if len(extent.zoned) > 1:
+        log.warning('Only some times in column "%s" have a time zone. The others are taken as UTC.', name)
+    return Feature(
+        name,
+        kind,
+        levels=FLAG if flag else (),
+        origin=extent.origin,
+        capped=extent.infinite,
+        date_format=date_format_of(name, extent, source),
+        zoned=any(extent.zoned) if len(extent.zoned) == 1 else None,
+    )

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 import pyarrow as pa
 
-from gpuprior.data import spelling
+from gpuprior.data import dates, spelling
 from gpuprior.data.spelling import Dialect, Text
 from gpuprior.errors import MOST_COLUMNS, InputError, nearest, quoted
 from gpuprior.runtime.device import Array, Device, arrays_on, device_of, move, namespace, to_host, using
@@ -18,6 +18,7 @@ from gpuprior.runtime.device import Array, Device, arrays_on, device_of, move, n
 Storage = Literal["number", "text", "label", "time", "empty"]
 
 MANY = 20  # distinct values
+SAY_DECIMAL = 'Say which mark is the decimal with --decimal "," or --decimal ".".'
 _FLOAT32_MAX = float(np.finfo(np.float32).max)  # XGBoost holds nothing larger
 
 
@@ -180,8 +181,11 @@ class Table:
         values, places = self.distinct(name)
         return spelling.spelt(values), places
 
-    def numbers(self, name: str, role: str = "column") -> Array:
-        """A column as floats or integers, with NaN for missing. Other text is an error."""
+    def numbers(self, name: str, role: str = "column", *, flag: bool = False) -> Array:
+        """A column as floats or integers, with NaN for missing.
+
+        Other text is an error, but for truth values in a `flag`, a column of 0 and 1.
+        """
         column = self.column(name)
         if not _is_cudf(column) and not isinstance(column, pa.Array):
             return move(column, self.device)
@@ -202,28 +206,27 @@ class Table:
             return per_row(spelling.floats(values), places, np.nan)
         text = spelling.spelt(values)
         numbers, stray = spelling.parse_numbers(text, self.dialect.decimal)
+        if stray is not None and flag:
+            numbers = np.where(stray, spelling.truths(text), numbers)
+            stray &= np.isnan(numbers)
         if stray is not None and (bad := per_row(stray, places, False)).any():
-            self.refuse(
-                bad,
-                name,
-                role,
-                f"which is not a number. {_way_out(text[int(places[bad.argmax()])].as_py(), role)}",
-            )
+            way_out = _way_out(text.take([int(places[bad.argmax()])]), role, self.dialect.decimal)
+            self.refuse(bad, name, role, f"which is not a number. {way_out}")
         return per_row(numbers, places, np.nan)
 
-    def date_readings(self, name: str) -> tuple[dict[str, np.ndarray], Array]:
-        """Each way to read a column's distinct values as seconds, and each row's place among them."""
+    def times(self, name: str, trained: str = dates.ISO) -> "Times":
         values, places = self.distinct(name)
         if pa.types.is_temporal(values.type):
-            return {spelling.ISO: spelling.seconds(values)}, places
-        text = spelling.spelt(values)
-        readings = spelling.date_readings(text, self.dialect.date_format)
-        if not readings:
-            odd = ~spelling.matches(text.fill_null(""), f"{spelling.DATE}|{spelling.MISSING}")
-            blamed = odd if odd.any() else ~spelling.matches(text.fill_null(""), spelling.MISSING)
-            why = "and no one date format fits all its rows. Mend the odd rows, or pass --date-format."
-            self.refuse(per_row(blamed, places, False), name, "date column", why)
-        return readings, places
+            return Times({dates.ISO: dates.seconds(values)}, *dates.zones(values), places)
+        text, given = spelling.spelt(values), self.dialect.date_format
+        if not (readings := dates.readings(text, given, trained)):
+            why = (
+                f'which is no date in the format "{given}". Mend it, or change --date-format.'
+                if given
+                else "which is no date, or is not spelt like the others. Mend it, or pass --date-format."
+            )
+            self.refuse(per_row(dates.misfits(text, given, trained), places, False), name, "date column", why)
+        return Times(readings, *dates.zones(text), places)
 
     def refuse(self, rows: Array, name: str, role: str, why: str) -> NoReturn:
         """Raise an error that names the first of the masked rows, and its value."""
@@ -251,6 +254,19 @@ class Table:
         return self.finite(name, "weight", least=0) if name else arrays_on(self.device).ones(len(self))
 
 
+class Times(NamedTuple):
+    """A column's distinct times, and each row's place among them."""
+
+    readings: dict[str, np.ndarray]  # as seconds, under each format that fits them all
+    zoned: np.ndarray
+    local: np.ndarray  # in a zone other than UTC
+    places: Array
+
+    @property
+    def naive(self) -> np.ndarray:
+        return ~self.zoned & ~np.isnan(next(iter(self.readings.values())))
+
+
 def per_row(per_value: np.ndarray, places: Array, null: Any) -> Array:
     """Give each row what belongs to its distinct value."""
     table = np.concatenate([per_value, np.array([null], per_value.dtype)])
@@ -268,8 +284,14 @@ def _is_cudf(column: Any) -> bool:
     return hasattr(column, "to_cupy")
 
 
-def _way_out(text: str, role: str) -> str:
-    if spelling.matches(pa.array([text]), r"^[-+]?[\d., ]*[.,][\d., ]*([eE][-+]?\d+)?$")[0]:
-        return 'Say which mark is the decimal with --decimal "," or --decimal ".".'
+def _way_out(cell: Text, role: str, decimal: str | None) -> str:
     labels = ' If the column holds labels, train with it under "categorical".' if role == "column" else ""
+    if spelling.matches(cell, r"^[-+]?[\d., ]*(\d[.,]|[.,]\d)[\d., ]*([eE][-+]?\d+)?$")[0]:
+        if decimal:
+            return f'It does not fit --decimal "{decimal}". Mend it, or change that option.'
+        return SAY_DECIMAL
+    if spelling.matches(cell, spelling.FORMATTED_NUMBER)[0]:
+        return f"Export plain numbers such as -1250.5, without a currency, brackets or a % sign.{labels}"
+    if not np.isnan(spelling.truths(cell)[0]):
+        return f"Write a truth value as 0 or 1, and leave a missing number blank.{labels}"
     return f"Write a plain number, or leave it blank.{labels}"

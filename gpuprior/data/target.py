@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from gpuprior.data import spelling
-from gpuprior.data.schema import UNSEEN, Vocabulary
 from gpuprior.data.table import MANY, Table, counts_of, per_row
+from gpuprior.data.vocabulary import UNSEEN, Vocabulary
 from gpuprior.errors import MOST_CLASSES, InputError, nearest, quoted
 from gpuprior.runtime.device import Array, namespace
 from gpuprior.runtime.partitions import Partitions
@@ -23,7 +23,7 @@ from gpuprior.runtime.partitions import Partitions
 Label: TypeAlias = bool | int | float | str
 SLIPS_ARE_RARER = 10  # times, than the label that was meant
 _STRAY_MARKS = " .,;:!?'\"`"
-_PLAINLY_POSITIVE = {("0", "1"), ("false", "true"), ("no", "yes")}
+_PLAINLY_POSITIVE = {("0", "1"), ("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y")}
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _count_labels(tables: list[Table], name: str) -> Counter[Any]:
     for table in tables:
         values, places = table.distinct(name)
         text, counts = spelling.spelt(values), counts_of(values, places)
-        blank = spelling.nulls(text) | spelling.matches(text, "(?i)^-?inf$")
+        blank = spelling.absent(text) | spelling.matches(text, "(?i)^-?inf$")
         if (bad := per_row(blank, places, True)).any():
             table.refuse(bad, name, "target", "but every training row needs a class. Remove such rows.")
         kind = values.type
@@ -131,10 +131,22 @@ def _count_labels(tables: list[Table], name: str) -> Counter[Any]:
     return found
 
 
+def _as_truths(keys: set[str]) -> dict[str, str]:
+    """One spelling for truth values that files have spelt in several ways."""
+    text = pa.array(list(keys), pa.string())
+    if len(keys) <= 2 or not spelling.are_truths(text):
+        return {}
+    pairs = zip(text.to_pylist(), spelling.truths(text), strict=True)
+    respelt = {key: "true" if truth else "false" for key, truth in pairs if not np.isnan(truth)}
+    return respelt if len(respelt) > 2 else {}
+
+
 def learn_classes(tables: Partitions[list[Table]], name: str, positive: object | None) -> Target:
     counted = tables.sum(lambda own: _count_labels(own, name))
+    respelt = _as_truths({_class_key(label) for label, _ in counted})
     spellings: dict[str, Counter[Any]] = {}
-    for (label, _), count in sorted(counted.items(), key=str):
+    for (written, _), count in sorted(counted.items(), key=str):
+        label = respelt.get(_class_key(written), written)
         spellings.setdefault(_class_key(label), Counter())[label] += count
     labels = [found.most_common(1)[0][0] for found in spellings.values()]
     counts = {key: found.total() for key, found in spellings.items()}

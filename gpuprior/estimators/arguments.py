@@ -14,7 +14,7 @@ from sklearn.utils import check_random_state
 
 from gpuprior.data.batches import Batching
 from gpuprior.data.dataset import GROUP, TARGET, WEIGHT, Labelling, Rename, Tables
-from gpuprior.data.frames import as_column, as_table, library_of, positional_names
+from gpuprior.data.frames import as_column, as_table, collected, library_of, positional_names
 from gpuprior.data.schema import Schema
 from gpuprior.data.table import Table
 from gpuprior.errors import InputError
@@ -136,6 +136,7 @@ def lazy_or_now(X: Any, work: Callable[[Any], Any]) -> Any:
     if type(X) is np.ndarray:
         return work(X)
     if library_of(X) != "dask":
+        X = collected(X)
         with using("cpu", X):
             return work(X)
     from gpuprior.data import collections

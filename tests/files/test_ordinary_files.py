@@ -290,7 +290,7 @@ def test_ids_and_free_text_are_left_out_and_a_huge_vocabulary_is_cut(caplog):
     assert 'ids or free text: "customer_id", "note"' in caplog.text
     assert [(own["name"], len(own["levels"])) for own in model.inspect()["features"]] == [
         ("shop", 1024),
-        ("x", 0),
+        ("x", 2),
     ]
     assert model.inspect()["rounds"] == [2]  # one fold, above 100,000 rows
 
