@@ -31,7 +31,7 @@ FORMATTED_NUMBER = (
     rf"|^[A-Z]{{3}} -?{_DIGITS}[.,]\d\d$|^-?{_DIGITS}[.,]\d\d [A-Z]{{3}}$"
 )
 THOUSANDS_OR_DECIMAL = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
-_TRUTHS = pa.array(["0", "1", "no", "yes", "f", "t", "n", "y"])  # as `loosely` spells them
+_TRUTHS = ("0", "1", "no", "yes", "f", "t", "n", "y")  # as `loosely` spells them
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def loosely(text: Text) -> Text:
 
 def truths(text: Text) -> np.ndarray:
     """1 or 0 for each usual spelling of a truth value, and NaN for other text."""
-    return floats(pc.index_in(loosely(text), _TRUTHS)) % 2
+    return floats(pc.index_in(loosely(text), pa.array(_TRUTHS))) % 2
 
 
 def are_truths(labels: Text) -> bool:
