@@ -41,7 +41,7 @@ def without_secrets(text: str, *, is_url: bool = False) -> str:
     """
     end = r"\n" if is_url else r"\s"
     # A key may hold a slash. Azure's "user" is a container.
-    user = rf"(?<=://)[^/:{end}]*:(?!\d+/|/)[^?{end}]*?@(?![^/{end}]*@)"
+    user = rf"(?<=://)[^/:{end}]*:(?!\d+/|/|:\w+://)[^?{end}]*?@(?![^/{end}]*@)"
     token = rf"\b((?!abfs|wasb|az:)\w+://)[^/{end}]*@"
     rest = ".*" if is_url else r"""\S*?(?=[.,:;'")]*(\s|$))"""
     query = rf"(\bhttps?://[^?{end}]*|://[^?{end}]*(?=\?[\w.-]+=))\?{rest}"

@@ -2,11 +2,16 @@
 
 import re
 import shlex
+import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from loans import loans, succeed
 
+import gpuprior
 from gpuprior.cli.job_file import DataSection, ModelSection, PriorSection, read_job
 from gpuprior.files.location import Location
 
@@ -16,6 +21,7 @@ REFERENCE = ROOT / "docs/job-file.md"
 
 
 def blocks(page, language):
+    """Not those marked `py`, which need MLflow or Spark."""
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
@@ -34,6 +40,21 @@ def test_a_pages_commands_and_python_run(page, tmp_path, monkeypatch):
         if program == "gpuprior":
             succeed(*words)
     exec("".join(blocks(page, "python")), {})
+
+
+@pytest.mark.parametrize(("number", "library"), [(0, "mlflow"), (1, "pyspark")])
+def test_a_recipe_gives_the_models_decisions_where_its_library_is_installed(workspace, number, library):
+    if not find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    Path("applications").mkdir()
+    loans(300, seed=1).to_parquet("applications/today.parquet")
+    ending = {"mlflow": 'decisions.to_parquet("decisions")', "pyspark": ""}[library]
+    Path("recipe.py").write_text(blocks(ROOT / "docs/recipes.md", "py")[number] + ending)
+    subprocess.run([sys.executable, "recipe.py"], check=True)
+    expected = gpuprior.load("loans.gpuprior", device="cpu").decide(loans(300, seed=1))
+    found = pd.read_parquet("decisions")
+    assert found.decision.tolist() == expected.decision.tolist()
+    assert found.p_bad.tolist() == expected.p_bad.tolist()
 
 
 def test_the_reference_names_every_key_and_its_rule_is_valid(tmp_path):

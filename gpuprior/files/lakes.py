@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ _KINDS = {
     "a Hive ACID table": (None, r"(base_\d{7}|(delete_)?delta_\d{7}_\d{7}(_\d+)?)(_v\d+)?/"),
     "a DuckLake table": (None, r"ducklake-[\da-f-]{36}[^/]*\.parquet$"),
 }
+_TRANSACTION = re.compile(r"(.*)/part-\d+-tid-(\d+)-")
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,14 @@ def refuse_tables(root: Location, paths: list[str], listed: list[str]) -> None:
             )
             raise InputError(
                 f"{table} is {kind}, and only its commit log knows which of its files count. {advice}"
+            )
+    # Databricks commits plain Parquet through a log too, and removes overwritten files only later.
+    writes = {found.groups() for found in map(_TRANSACTION.match, known) if found}
+    for folder, count in Counter(folder for folder, _ in writes).items():
+        if count > 1:
+            raise InputError(
+                f"{Location(folder)} holds files of {count} Databricks transactions, and only its commit log "
+                "knows which of them count. Write it to a new folder, or as a Delta table."
             )
 
 

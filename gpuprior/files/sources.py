@@ -1,15 +1,14 @@
 """Input files: their columns, cutting them into partitions, and reading each as tables."""
 
 import re
+import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from gpuprior.data import spelling
 from gpuprior.data.batches import Batching
@@ -17,13 +16,11 @@ from gpuprior.data.dataset import Rename
 from gpuprior.data.spelling import Dialect
 from gpuprior.data.table import Table, check_names
 from gpuprior.errors import InputError
-from gpuprior.files import delimited, lakes, listing
+from gpuprior.files import delimited, lakes, listing, parquet
 from gpuprior.files.delimited import Header
 from gpuprior.files.location import Location
 from gpuprior.runtime import threads
-from gpuprior.runtime.device import rapids
 
-PROBED_ROWS = 64
 PARTITION_ROWS = 1 << 21
 
 
@@ -41,6 +38,7 @@ class Piece:
     first_row: int = 0
     bytes: int = 0
     constants: tuple[Any, ...] = ()
+    visit: str = ""  # new each time that a Parquet file is opened, so no worker uses an older footer
 
     @property
     def rows(self) -> int:
@@ -112,77 +110,11 @@ class Piece:
     def _read_parquet(
         self, places: list[int], batching: Batching, on_gpu: bool
     ) -> Iterator[tuple[list[Any], range]]:
-        with _parquet(self.file) as (handle, parquet):
-            stored, start = parquet.schema_arrow.names, self.first_row
-            names = [stored[at] for at in places]
-            long = [stored[at] for at in places if not pa.types.is_primitive(self.types[at])]
-            row_bytes = _row_bytes(parquet, long, [group for group, size in self.groups if size])
-            rows = batching.rows(8 * len(names) + row_bytes)
-            # One row group at a time: given them all, PyArrow buffers ahead without bound.
-            for group, size in self.groups:
-                if on_gpu and size:
-                    frame = self._read_on_gpu(handle, names, group)
-                    yield [frame[name] for name in names], range(start, start := start + size)
-                    continue
-                for batch in parquet.iter_batches(rows, [group], names, use_threads=threads.count() > 1):
-                    yield [batch.column(name) for name in names], range(start, start := start + len(batch))
-
-    def _read_on_gpu(self, handle: Any, names: list[str], group: int) -> Any:
-        cudf = rapids("cudf")
-        try:
-            return cudf.read_parquet(handle, columns=names, row_groups=[group], use_pandas_metadata=False)
-        except (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError) as error:  # libcudf's own
-            raise InputError(
-                f"cuDF cannot read row group {group} of {self.file}: {error}. "
-                "If the file is sound, --device cpu reads it with PyArrow."
-            ) from None
-
-
-def _row_bytes(parquet: Any, names: list[str], groups: list[int]) -> float:
-    """What these columns of text or lists take for each row, once read.
-
-    The footer has their size as stored, where a dictionary holds each text once. The first rows
-    show what that hides.
-    """
-    if not names or not groups:
-        return 0
-    wanted = set(names)
-    first = next(parquet.iter_batches(PROBED_ROWS, groups[:1], names, use_threads=False))
-    paths = [parquet.schema.column(at).path for at in range(parquet.metadata.num_columns)]
-    leaves = [at for at, path in enumerate(paths) if path in wanted or path.partition(".")[0] in wanted]
-    stored = (
-        sum(group.column(at).total_uncompressed_size for at in leaves) / group.num_rows
-        for group in map(parquet.metadata.row_group, groups)
-    )
-    plain = (own.indices if pa.types.is_dictionary(own.type) else own for own in first.columns)
-    return max(sum(own.nbytes for own in plain) / len(first), *stored)
-
-
-@contextmanager
-def _parquet(file: Location) -> Iterator[tuple[Any, Any]]:
-    with file.reporting("read"), pa.OSFile(file.path) if file.local else file.fs.open(file.path) as handle:
-        try:
-            parquet = pq.ParquetFile(
-                handle,
-                coerce_int96_timestamp_unit="us",
-                page_checksum_verification=True,
-                buffer_size=1 << 20,
-                pre_buffer=False,
-            )
-            yield file.path if file.local else handle, parquet
-        except (pa.ArrowException, OSError) as error:
-            if isinstance(error, MemoryError) or file.raised(error):
-                raise
-            raise InputError(f"{file} is truncated, damaged or not Parquet: {error}") from None
-
-
-def _with_pandas_types(file: Location) -> Any:
-    """The file's schema, in which periods and intervals are numbers until pandas hands Arrow one."""
-    import pandas
-
-    pa.array(pandas.PeriodIndex([], freq="D").array)
-    with _parquet(file) as (_, parquet):
-        return parquet.schema_arrow
+        start = self.first_row
+        for columns, rows in parquet.read_batches(
+            self.file, self.visit, self.groups, places, batching, on_gpu=on_gpu
+        ):
+            yield columns, range(start, start := start + rows)
 
 
 def _describe(file: Location, info: dict[str, Any], dialect: Dialect) -> Piece:
@@ -206,13 +138,16 @@ def _describe(file: Location, info: dict[str, Any], dialect: Dialect) -> Piece:
             header,
             bytes=info["size"] or 0,
         )
-    with _parquet(file) as (_, parquet):
-        schema, footer = parquet.schema_arrow, parquet.metadata
-        if any(b"pandas." in (field.metadata or {}).get(b"ARROW:extension:name", b"") for field in schema):
-            schema = _with_pandas_types(file)
-        groups = tuple((group, footer.row_group(group).num_rows) for group in range(footer.num_row_groups))
+    visit = uuid.uuid4().hex
+    schema, groups = parquet.describe(file, visit)
     return Piece(
-        file, stamp, tuple(name.strip() for name in schema.names), tuple(schema.types), dialect, groups=groups
+        file,
+        stamp,
+        tuple(name.strip() for name in schema.names),
+        tuple(schema.types),
+        dialect,
+        groups=tuple(groups),
+        visit=visit,
     )
 
 

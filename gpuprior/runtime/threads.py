@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
@@ -25,13 +25,12 @@ _stop: ContextVar[Event | None] = ContextVar("stop", default=None)
 @cache
 def cores() -> int:
     """The cores that this process may use: OMP_NUM_THREADS, or what its affinity and quota allow."""
-    environment: Mapping[str, str] = os.environ
-    if "distributed.nanny" in sys.modules and "MALLOC_TRIM_THRESHOLD_" in environment:
-        # Starting Dask's workers writes their settings, these two among them, over ours.
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked == "1" and "distributed.nanny" in sys.modules and "MALLOC_TRIM_THRESHOLD_" in os.environ:
+        # Starting Dask's workers leaves their settings, these two among them, in our environment.
         import psutil
 
-        environment = psutil.Process().environ()
-    asked = environment.get("OMP_NUM_THREADS", "")
+        asked = psutil.Process().environ().get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked):
         return int(asked)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -96,6 +96,7 @@ LAYOUTS = {
     "Paimon": ("data/a.parquet", "snapshot/snapshot-1"),
     "Spark streaming": ("data/a.parquet", "_spark_metadata/0"),
     "Hive ACID": ("data/delta_0000001_0000001_0000/a.parquet",),
+    "Databricks": ("data/part-00000-tid-11-a-c000.parquet", "data/part-00000-tid-22-b-c000.parquet"),
     "DuckLake": ("data/ducklake-0198a3c2-7b1e-7c55-9a53-0d5c1f6e2b11.parquet",),
 }
 

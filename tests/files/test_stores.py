@@ -149,6 +149,15 @@ def test_a_key_in_an_s3_url_is_not_quoted_back(workspace, bucket):
     assert "hush" not in refusal(*score("s3://KEY:hush/hush@bank/a.csv"))
 
 
+def test_small_row_groups_are_read_together_and_keep_their_places(tmp_path):
+    rows = loans(5000)
+    rows.to_parquet(tmp_path / "a.parquet", row_group_size=10)
+    partitions = Source.open(tmp_path / "a.parquet", Dialect()).partitions(wanted=2)
+    tables = [table for own in partitions for table in Reading(own, ("id", "area"), Batching("cpu", 2))]
+    assert [table.positions for table in tables] == [range(2500), range(2500, 5000)]
+    assert tables[1].arrow("area").to_pylist() == rows.area[2500:].tolist()
+
+
 def test_little_more_than_the_wanted_columns_is_fetched(tmp_path, web):
     rows = pd.DataFrame(np.random.default_rng(0).random((200_000, 8))).add_prefix("x")
     rows.assign(text=rows.x0.astype(str)).to_parquet(tmp_path / "a", row_group_size=50_000)

@@ -43,12 +43,13 @@ def test_the_least_quota_bounds_the_cores(monkeypatch):
 
 def test_a_local_cluster_does_not_take_its_clients_threads():
     script = """
-import distributed
+import distributed, os
 from gpuprior.runtime import threads
+os.sched_getaffinity, threads.quotas = lambda _: range(5), lambda _: []
 with distributed.LocalCluster(n_workers=1, dashboard_address="127.0.0.1:0") as cluster:
     print(threads.cores(), *cluster.get_client().run(lambda: threads.cores()).values())
 """
-    env = os.environ | {"OMP_NUM_THREADS": "5"}
+    env = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "5 1\n"
 
 
