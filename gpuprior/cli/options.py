@@ -1,6 +1,7 @@
 """The options that several commands share, declared once."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -100,6 +101,9 @@ class Shared:
             raise InputError("--cluster cuda computes on GPUs. With --device cpu, use --cluster local.")
         from gpuprior.runtime.cluster import connect
 
+        # We explain its faults ourselves. Importing it has just set these levels.
+        for name in ("distributed", "distributed.client"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         with connect(self.cluster, self.workers, self.timeout, dashboard=self.dashboard) as cluster:
             yield cluster
 

@@ -113,19 +113,36 @@ def test_an_adaptive_cluster_is_woken_from_no_workers(workspace):
     assert len(pd.read_parquet("scores")) == 300
 
 
-def test_a_scheduler_that_dies_between_steps_ends_in_an_error():
+def test_a_scheduler_that_dies_ends_in_one_message(workspace):
     private = ["--host", "127.0.0.1", "--port", "0", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    piped = {"stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
-        [sys.executable, "-m", "distributed.cli.dask_scheduler", *private], stderr=subprocess.PIPE, text=True
+        [sys.executable, "-m", "distributed.cli.dask_scheduler", *private], **piped
     ) as scheduler:
         try:
             address = next(line for line in scheduler.stderr if "Scheduler at" in line).split()[-1]
+            score = [
+                "score",
+                "loans.gpuprior",
+                "new.csv",
+                "--out",
+                "o",
+                "--cluster",
+                address,
+                "--timeout",
+                "3",
+            ]
             with distributed.Client(address, timeout=1, set_as_default=False) as client:
                 with mock.patch.object(clusters.Cluster, "_staffed", return_value=["a worker"]):
                     cluster = clusters.Cluster(client, 1)
                     partitions = cluster.distribute([1, 2])
-                scheduler.kill()
-                when(lambda: client.status == "closed", int).join()
+                with subprocess.Popen([sys.executable, "-m", "gpuprior", *score], **piped) as job:
+                    when(
+                        lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)),
+                        scheduler.kill,
+                    ).join()
+                    (message,) = job.stderr.readlines()
+                assert (job.returncode, "scheduler has gone" in message) == (1, True)
                 for step in (lambda: partitions.sum(abs), lambda: cluster.adopt([dask.delayed(1)])):
                     with pytest.raises(gpuprior.ResourceError, match="scheduler has gone"):
                         step()
