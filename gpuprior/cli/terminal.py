@@ -41,7 +41,6 @@ def show_notices() -> None:
     log = logging.getLogger("gpuprior")
     log.handlers, log.propagate = [_Notices()], False
     log.setLevel(logging.INFO)
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we explain its faults ourselves
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """How another library reads a column, so that an imported model's rows reach that library's leaves."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -11,6 +10,7 @@ import pyarrow.compute as pc
 
 from gpuprior.data import spelling
 from gpuprior.data.table import Table, per_row
+from gpuprior.data.vocabulary import Vocabulary
 from gpuprior.errors import InputError
 from gpuprior.runtime.device import Array, cast, device_of, move, namespace
 
@@ -99,26 +99,24 @@ class Convention:
     def narrowing(self) -> Narrowing:
         return Narrowing(np.array(self.cuts, np.float64))
 
-    def numbers(self, table: Table, name: str) -> Array:
+    def numbers(self, table: Table, name: str, *, flag: bool) -> Array:
         if self.holds == "anything":
             return move(np.zeros(len(table), np.float32), table.device)
-        values = self._frame_codes(table, name) if self.holds == "unnamed" else table.numbers(name)
+        values = self._frame_codes(table, name) if self.holds == "unnamed" else table.numbers(name, flag=flag)
         if self.required and (absent := values != values).any():
             table.refuse(absent, name, "column", "which the library that made this model does not accept.")
         if self.holds == "codes":
             values = namespace(values).trunc(cast(values, np.float64))
         return self._as_compared(values)
 
-    def codes(
-        self, table: Table, name: str, levels: spelling.Text, loose: Callable[[spelling.Text], np.ndarray]
-    ) -> tuple[Array, int]:
+    def codes(self, table: Table, name: str, known: Vocabulary) -> tuple[Array, int]:
         """Each row's place among the levels, or NaN, and how many rows hold something else."""
         if self.coded and not table.named and table.storage(name) == "number":
             return self._as_compared(table.numbers(name)), 0
         values, places = table.distinct(name)
-        tidied, kind = spelling.spelt(values), values.type
+        tidied, kind, levels = spelling.spelt(values), values.type, known.exact
         if self.holds == "values":
-            codes = _by_value(loose(tidied), tidied, levels)
+            codes = _by_value(known.find(tidied, table.dialect.decimal), tidied, levels)
         else:
             is_text = (
                 pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
@@ -126,7 +124,7 @@ class Convention:
             found = pc.index_in(values.cast(pa.string()) if is_text else tidied, levels)
             # A CSV file may pad its cells.
             codes = spelling.floats(found if table.typed else pc.coalesce(found, pc.index_in(tidied, levels)))
-        unseen = np.isnan(codes) & ~spelling.nulls(tidied)
+        unseen = np.isnan(codes) & ~spelling.absent(tidied)
         count = int(per_row(unseen, places, False).sum()) if unseen.any() else 0
         return per_row(self._as_compared(codes).astype(np.float32), places, np.nan), count
 

@@ -10,7 +10,6 @@ import numpy as np
 from gpuprior.data import dates
 from gpuprior.data.conventions import Convention
 from gpuprior.data.table import Table, Times, match_names, per_row, require
-from gpuprior.data.vocabulary import UNSEEN as UNSEEN
 from gpuprior.data.vocabulary import Vocabulary
 from gpuprior.errors import InputError
 from gpuprior.runtime.device import Array, Device, cast, move, staging
@@ -38,12 +37,12 @@ class Feature:
 
     def codes(self, table: Table) -> tuple[Array, int]:
         if self.convention:
-            return self.convention.codes(table, self.name, self.vocabulary.exact, self.vocabulary.find)
+            return self.convention.codes(table, self.name, self.vocabulary)
         return self.vocabulary.encode(table, self.name)
 
     def numbers(self, table: Table) -> Array:
         if self.convention:
-            return self.convention.numbers(table, self.name)
+            return self.convention.numbers(table, self.name, flag=self.levels == FLAG)
         values = (
             table.numbers(self.name, flag=self.levels == FLAG)
             if self.kind == "number"

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from gpuprior.data.dataset import TARGET
-from gpuprior.data.frames import frame_like, labels_like
+from gpuprior.data.frames import collected, frame_like, labels_like
 from gpuprior.data.schema import Feature, Schema
 from gpuprior.data.table import Table
 from gpuprior.estimators.arguments import Arguments, column_names, lazy_or_now, on_host, seed_of
@@ -91,7 +91,7 @@ class CostSensitiveClassifier(Wrapper):
         """
         given = {"variants": self.variants, "variant_scale": self.variant_scale}
         settings = Settings.checked(given | {"random_state": seed_of(self.random_state)}, type(self).__name__)
-        table, rows = self._labels(X, y, sample_weight, groups)
+        table, rows = self._labels(X := collected(X), y, sample_weight, groups)
         self.costs_ = cost_tables.resolve(as_costs(self.costs) or Costs({}), self.target_)
         self.costs_.read(table)
         seen = [name for name in table.names if name not in self.costs_.needs]

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from gpuprior.data.dataset import TARGET
-from gpuprior.data.frames import as_table
+from gpuprior.data.frames import as_table, collected
 from gpuprior.data.schema import Feature, Schema
 from gpuprior.data.table import Table
 from gpuprior.data.target import learn_classes
@@ -103,6 +103,21 @@ class DensityFeatures(TransformerMixin, BaseEstimator):
         if header.named:
             self.feature_names_in_ = np.array(header.names, object)
         return self
+
+    def fit_transform(self, X: Any, y: Any, **options: Any) -> Any:
+        """Fit, and transform the same rows.
+
+        Parameters
+        ----------
+        X, y, **options
+            As for `fit`.
+
+        Returns
+        -------
+        array
+        """
+        X = collected(X)
+        return self.fit(X, y, **options).transform(X)
 
     def transform(self, X: Any) -> Any:
         """Each value's density under each class.

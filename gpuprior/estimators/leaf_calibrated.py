@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from gpuprior.data.frames import labels_like
+from gpuprior.data.frames import collected, labels_like
 from gpuprior.data.schema import Feature, Schema
 from gpuprior.errors import InputError
 from gpuprior.estimators.arguments import lazy_or_now
@@ -71,7 +71,7 @@ class LeafCalibratedClassifier(Wrapper):
         self
         """
         Settings.checked({"folds": self.folds, "solver": self.solver}, type(self).__name__)
-        header, rows = self._labels(X, y, sample_weight, groups)
+        header, rows = self._labels(X := collected(X), y, sample_weight, groups)
         self.schema_ = Schema(tuple(map(Feature, header.names)), header.names, header.named)
         X, device, weight = indexable(X), choose(self.device), rows.weight / rows.weight.mean()
         loss = Loss("classification", len(self.classes_) if len(self.classes_) > 2 else 1)

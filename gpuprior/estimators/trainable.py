@@ -8,6 +8,7 @@ from typing import Any, Self
 from sklearn.base import is_classifier
 from sklearn.utils import TransformerTags
 
+from gpuprior.data.frames import collected
 from gpuprior.errors import InputError
 from gpuprior.estimators.arguments import Arguments, column_names, seed_of
 from gpuprior.estimators.fitted import Fitted
@@ -53,7 +54,7 @@ xgb_params : dict, optional
     XGBoost's tree parameters, constraints among them.
 device : {"auto", "cpu", "cuda"}, default "auto"
 n_jobs : int, optional
-    Threads. By default `OMP_NUM_THREADS`, or all the cores."""
+    Threads. By default `OMP_NUM_THREADS`, or the cores that the CPU quota allows."""
 
 
 def _held_out(validation: Any, sampled: bool | None) -> Arguments | None:
@@ -141,6 +142,7 @@ class Trainable(Fitted):
         -------
         float32 array of shape (rows, features)
         """
+        X = collected(X)
         return self.fit(X, y, **options).transform(X)
 
     def tune(

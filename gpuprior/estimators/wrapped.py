@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clo
 from sklearn.utils import _safe_indexing, get_tags
 
 from gpuprior.data.dataset import TARGET
-from gpuprior.data.frames import as_table, library_of
+from gpuprior.data.frames import as_table, collected, library_of
 from gpuprior.data.schema import Schema
 from gpuprior.data.table import Table
 from gpuprior.data.target import learn_classes
@@ -24,7 +24,7 @@ from gpuprior.train import copies, folds
 
 def indexable(X: Any) -> Any:
     """Frames as they are, and all else as a host array, which any estimator takes."""
-    if hasattr(X, "columns"):
+    if hasattr(X := collected(X), "columns"):
         return X
     return to_host(X) if device_of(X) == "cuda" else X if hasattr(X, "shape") else as_table(X).columns.T
 

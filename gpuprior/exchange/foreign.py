@@ -13,7 +13,7 @@ from gpuprior.data import spelling
 from gpuprior.data.conventions import Convention
 from gpuprior.data.dataset import TARGET
 from gpuprior.data.frames import positional_names
-from gpuprior.data.schema import Feature, Schema
+from gpuprior.data.schema import FLAG, Feature, Schema
 from gpuprior.data.table import check_names, match_names, require
 from gpuprior.data.target import Target
 from gpuprior.errors import MOST_CLASSES, InputError, quoted
@@ -137,6 +137,7 @@ def assemble(foreign: Foreign, told: Told) -> Model:
         raise InputError(f"The model has more than {MOST_CLASSES:,} classes, which is the limit.")
     if told.missing is not None:
         features = [with_sentinel(own, float(told.missing)) for own in features]
+    features = _with_flags(features, foreign.forest)
     schema, target = _schema(features, foreign.named, told.prior or Prior()), _target(foreign, told)
     prior, forest = _prior(
         foreign, told, priors.resolve(told.prior, schema, replace(target, positive_known=True), loss)
@@ -150,6 +151,18 @@ def assemble(foreign: Foreign, told: Told) -> Model:
         )
     history = History(rounds=(foreign.rounds,), settings=settings)
     return Model(schema, target, loss, prior, forest, history=history, imported=foreign.imported)
+
+
+def _with_flags(features: list[Feature], forest: Forest) -> list[Feature]:
+    """A column that is only ever cut once, between 0 and 1, may come as truth values."""
+    splits, (low, high) = forest.order.splits, np.full((2, len(features)), [[np.inf], [-np.inf]])
+    np.minimum.at(low, forest.feature[splits], forest.value[splits])
+    np.maximum.at(high, forest.feature[splits], forest.value[splits])
+    flags = ((low > high) | ((low == high) & (low > 0) & (high <= 1))) & ~forest.categorical
+    return [
+        replace(own, levels=FLAG) if flag and own.kind == "number" else own
+        for own, flag in zip(features, flags, strict=True)
+    ]
 
 
 def _target(foreign: Foreign, told: Told) -> Target:

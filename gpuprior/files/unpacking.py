@@ -21,7 +21,7 @@ _CONTAINERS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how they start; some so na
 
 
 def compression_of(file: Location) -> str | None:
-    return "zstd" if file.name.lower().endswith((".zst", ".zstd")) else infer_compression(file.path)
+    return "zstd" if file.name.lower().endswith((".zst", ".zstd")) else infer_compression(file.name)
 
 
 def not_text(where: object, encoding: str | None) -> str:
@@ -57,7 +57,7 @@ def text(file: Location, encoding: str | None, newline: str | None = "") -> Iter
 
 
 def _bytes(file: Location, stack: ExitStack) -> Any:
-    if file.name.lower().endswith(_WORKBOOKS) and file.fs.cat_file(file.path, 0, 4) in _CONTAINERS:
+    if file.name.lower().endswith(_WORKBOOKS) and file.fs.cat_file(file.path, 0, 4)[:4] in _CONTAINERS:
         raise InputError(f"{file} is an Excel or OpenDocument workbook. Save its sheet as CSV.")
     packed = stack.enter_context(file.fs.open(file.path, "rb"))
     match compression_of(file):

@@ -5,6 +5,7 @@ import pickle
 import uuid
 import zlib
 from contextlib import suppress
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,6 @@ from numba.core.serialize import dumps
 
 # Without reference counts an array argument costs nothing, and no such function can allocate.
 _OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy"}
-_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 inline = njit(forceinline=True, **_OPTIONS)
 
@@ -62,10 +62,17 @@ class _Cache(FunctionCache):
             super().save_overload(signature, compiled)
 
 
+@cache
+def sources_in(folder: Path) -> int:
+    """A checksum of that folder's code and of this one's: all that a kernel there may call."""
+    files = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
+    return zlib.crc32(b"".join(path.read_bytes() for path in files))
+
+
 def kernel(function: Any) -> Any:
     """Compile once and keep the result on disk: beside the package, or else in the user's cache."""
-    # Numba watches only the function's own file, and would keep stale code from the others.
-    function.__qualname__ += f"_{_SOURCES:08x}"
+    # Numba watches only the function's own bytecode, and would keep stale code from elsewhere.
+    function.__qualname__ += f"_{sources_in(Path(function.__code__.co_filename).parent):08x}"
     dispatcher = njit(**_OPTIONS)(function)
     with suppress(RuntimeError, OSError):  # nowhere to write
         dispatcher._cache = _Cache(function)

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuprior.data.schema import UNSEEN, Schema, Vocabulary
+from gpuprior.data.schema import Schema
 from gpuprior.data.table import Table, per_row
 from gpuprior.data.target import Target
+from gpuprior.data.vocabulary import UNSEEN, Vocabulary
 from gpuprior.errors import InputError, nearest
 from gpuprior.method.losses import Loss
 from gpuprior.runtime.device import Array, arrays_on
@@ -61,7 +62,7 @@ class Condition:
                 operator.and_, (BOUNDS[name](numbers, bound) for name, bound in self.bounds.items())
             )
         text, places = table.labels(self.column)
-        codes = self._vocabulary.find(text)
+        codes = self._vocabulary.find(text, table.dialect.decimal)
         return per_row((codes >= 0) & (codes < len(self.among)), places, False)
 
     def __str__(self) -> str:

@@ -173,7 +173,7 @@ class Cluster(Runner):
                     raise
                 if number < ATTEMPTS:
                     log.warning(
-                        "A worker was lost, so training starts again (attempt %d of %d).",
+                        "A worker was lost, so the work starts again (attempt %d of %d).",
                         number + 1,
                         ATTEMPTS,
                     )
@@ -311,6 +311,7 @@ def connect(where: str, workers: int | None, timeout: float, *, dashboard: bool 
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"No Dask scheduler answered at {where} within {timeout:g} s: {error}") from None
         stack.callback(_close, client)
+        client.forward_logging("gpuprior", logging.WARNING)
         cluster = Cluster(client, timeout)
         cluster.workers = len(cluster._staffed(workers or 1))
         yield cluster
