@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from gpuprior.estimators.density import DensityFeatures
     from gpuprior.estimators.leaf_calibrated import LeafCalibratedClassifier
     from gpuprior.estimators.loading import from_lightgbm, from_sklearn, from_xgboost, load
-    from gpuprior.method.costs import Costs
+    from gpuprior.method.costs import Costs, Limit
     from gpuprior.method.priors import Prior
+    from gpuprior.method.reasons import Reasons
     from gpuprior.method.rules import Rule
 
 __version__ = "0.1.0"
@@ -23,9 +24,11 @@ __all__ = [
     "DensityFeatures",
     "InputError",
     "LeafCalibratedClassifier",
+    "Limit",
     "Prior",
     "PriorClassifier",
     "PriorRegressor",
+    "Reasons",
     "ResourceError",
     "Rule",
     "from_lightgbm",
@@ -41,7 +44,8 @@ _HOMES = {
     "CostSensitiveClassifier": "estimators.cost_sensitive",
     "DensityFeatures": "estimators.density",
     "LeafCalibratedClassifier": "estimators.leaf_calibrated",
-    "Costs": "method.costs",
+    **dict.fromkeys(["Costs", "Limit"], "method.costs"),
+    "Reasons": "method.reasons",
     "Prior": "method.priors",
     "Rule": "method.rules",
 }

@@ -74,7 +74,9 @@ def test_numba_still_names_a_cache_file_by_the_qualified_name():
 
     kernel = compiled.kernel(unchanging)
     kernel()
-    assert list(Path(kernel.stats.cache_path).glob(f"*unchanging_{compiled._SOURCES:08x}*"))
+    assert list(
+        Path(kernel.stats.cache_path).glob(f"*unchanging_{compiled.sources_in(Path(__file__).parent):08x}*")
+    )
 
 
 def doubling():

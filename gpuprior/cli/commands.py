@@ -55,9 +55,11 @@ def demo(
 ) -> None:
     """Copy the bundled job and data to DIR, and run it."""
     from gpuprior.cli import jobs
-    from gpuprior.cli.demo import lay_out
+    from gpuprior.cli.demo import first_reasons, lay_out
 
-    jobs.carry_out(lay_out(folder), changes, shared, whole=True)
+    scores = jobs.carry_out(lay_out(folder), changes, shared, whole=True).output.scores
+    if scores and (rows := first_reasons(scores)):
+        terminal.say(f"\nWhy the first few are worth a call\n{terminal.table(rows, '  ')}")
 
 
 @app.command()
@@ -101,6 +103,16 @@ def score(
     ] = None,
     costs: CostsFile = None,
     variants: Annotated[int | None, typer.Option(help="Average over this many variants; 0 for none.")] = None,
+    all_costs: Annotated[bool, typer.Option("--all-costs", help="Add each action's expected cost.")] = False,
+    reasons: Annotated[
+        int | None, typer.Option(metavar="N", help="Add this many reasons; 0 for none.")
+    ] = None,
+    contributions: Annotated[
+        bool, typer.Option("--contributions", help="Add each input's SHAP contribution.")
+    ] = False,
+    reference: Annotated[
+        str | None, typer.Option(metavar="INPUT", help="Explain against these rows, not training's.")
+    ] = None,
     allow: Allow = None,
     fail_on: FailOn = None,
     overwrite: Overwrite = False,
@@ -111,11 +123,22 @@ def score(
     from gpuprior.files.sources import Source
 
     models.check_fail_on(fail_on or (), ["shift"])
-    protect(Location.of(out), [Location.of(path) for path in (model, costs) if path])
-    fitted, rows = models.load(model, costs).with_variants(variants), Source.open(source, shared.dialect)
+    compared = Source.open(reference, shared.dialect) if reference else None
+    read = [
+        *(Location.of(path) for path in (model, costs) if path),
+        *(own.file for own in (compared.files if compared else ())),
+    ]
+    protect(Location.of(out), read)
+    fitted, rows = (
+        models.load(model, costs).with_variants(variants).with_reasons(reasons),
+        Source.open(source, shared.dialect),
+    )
     with shared.runner() as runner:
-        device = models.device_for(runner, shared)
-        summary = models.score(fitted, rows, out, runner, device, keep or (), allow or (), overwrite)
+        device, output = (
+            models.device_for(runner, shared),
+            models.output_of(fitted, all_costs, contributions, compared),
+        )
+        summary = models.score(output, rows, out, runner, device, keep or (), allow or (), overwrite)
     models.fail_on(fail_on or (), summary["verdicts"])
 
 

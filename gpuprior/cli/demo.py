@@ -1,13 +1,18 @@
 """The demo's files: the bundled job, and the bank marketing data split for it."""
 
+import re
 from importlib import resources
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from gpuprior.data.batches import Batching
+from gpuprior.data.spelling import Dialect
 from gpuprior.errors import InputError
 from gpuprior.files.location import Location
+from gpuprior.files.sources import Reading, Source
 
 BUNDLED = resources.files("gpuprior") / "demo"
 INTEREST = 0.25 * 0.02463  # what a subscriber earns the bank, as a share of the balance
@@ -41,3 +46,13 @@ def lay_out(folder: str) -> str:
     for where, content in files.items():
         where.write(content)
     return next(iter(files)).url
+
+
+def first_reasons(scores: str, most: int = 5) -> list[list[Any]]:
+    """A heading, and the first few scored rows that have reasons."""
+    source = Source.open(scores, Dialect())
+    names = [name for name in source.names if re.fullmatch(r"client|p_yes|reason_\d+", name)]
+    table = next(iter(Reading(source.files, tuple(names), Batching("cpu", len(names)))))
+    rows = pa.table({name: table.arrow(name) for name in names}).to_pylist()
+    found = [[own or "" for own in row.values()] for row in rows if row.get("reason_1")][:most]
+    return [names, *found] if found else []

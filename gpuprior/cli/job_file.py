@@ -11,9 +11,11 @@ from gpuprior.data.dataset import Labelling
 from gpuprior.data.spelling import Dialect
 from gpuprior.errors import InputError
 from gpuprior.files.location import Location
-from gpuprior.method.costs import Costs
+from gpuprior.method.costs import Costs, Limit
 from gpuprior.method.priors import Prior
+from gpuprior.method.reasons import Reasons
 from gpuprior.method.rules import Rule
+from gpuprior.model.fitted import Model
 from gpuprior.train.roles import Roles
 from gpuprior.train.settings import Section, Settings, Tuning
 
@@ -24,11 +26,13 @@ class DataSection(Section):
     test: str | None = None
     score: str | None = None
     validation: str | None = None
+    reference: str | None = None
     validation_sampled: bool | None = None
     test_sampled: bool | None = None
     positive: bool | int | float | str | None = None
     features: list[str] | None = None
     drop: list[str] = Field(default_factory=list)
+    include: list[str] = Field(default_factory=list)
     categorical: list[str] = Field(default_factory=list)
     weight: str | None = None
     group: str | None = None
@@ -73,19 +77,52 @@ class OutputSection(Section):
     against: str | None = None
     fail_on: list[str] = Field(default_factory=list)
     allow: list[str] = Field(default_factory=list)
+    all_costs: bool = False
+    contributions: bool = False
 
 
-class CostsFile(Section):
-    costs: dict[str, dict[str, Any]]
+class LimitSection(Section):
+    action: str
+    max_share: float | None = None
+    max_rows: int | None = None
+    budget: float | None = None
+    spend: float | str | None = None
+    per: str | None = None
 
 
-class Job(Section):
+class ReasonsSection(Section):
+    count: int = Reasons.count
+    groups: dict[str, list[str]] | None = None
+    only: list[bool | int | str] | None = None
+    positive: bool | int | float | str | None = None
+
+
+class Policy(Section):
+    """How rows are decided and explained. A --costs file holds just this."""
+
+    costs: dict[str, dict[str, Any]] | None = None
+    limits: list[LimitSection] | None = None
+    reasons: ReasonsSection | None = None
+
+    @property
+    def parts(self) -> tuple[Costs | None, list[Limit] | None, Reasons | None]:
+        return (
+            None if self.costs is None else Costs(self.costs),
+            None if self.limits is None else [Limit(**dict(own)) for own in self.limits],
+            None if self.reasons is None else Reasons(**dict(self.reasons)),
+        )
+
+    def given_to(self, model: Model) -> Model:
+        costs, limits, reasons = self.parts
+        return model.with_costs(costs, limits).with_reasons(reasons)
+
+
+class Job(Policy):
     data: DataSection
     model: ModelSection
     booster: BoosterSection = BoosterSection()
     prior: PriorSection | None = None
     densities: dict[str, str] = Field(default_factory=dict)
-    costs: dict[str, dict[str, Any]] | None = None
     tune: Tuning | None = None
     output: OutputSection = OutputSection()
 
@@ -95,7 +132,7 @@ class Job(Section):
         if self.prior:
             rules = [Rule(**dict(rule)) for rule in self.prior.rules]
             prior = Prior(**self.prior.model_dump(exclude={"rules"}), rules=rules)
-        costs = None if self.costs is None else Costs(self.costs)
+        costs, limits, reasons = self.parts
         return Roles(
             Labelling(data.target, data.weight, data.group),
             data.positive,
@@ -105,6 +142,9 @@ class Job(Section):
             prior,
             costs,
             self.densities,
+            limits or (),
+            reasons,
+            data.include,
         )
 
     def dialect(self, flags: Dialect) -> Dialect:
@@ -115,7 +155,7 @@ class Job(Section):
 
 
 _PATHS = {
-    "data": ("train", "test", "score", "validation"),
+    "data": ("train", "test", "score", "validation", "reference"),
     "model": ("path", "booster"),
     "output": ("scores", "report"),
 }
@@ -130,13 +170,12 @@ def _read_toml(where: Location) -> dict[str, Any]:
         raise InputError(f"{where} is not valid TOML: {error}") from None
 
 
-def read_costs(where: Location) -> Costs:
+def read_policy(where: Location) -> Policy:
     document = _read_toml(where)
-    if "costs" in document:  # a whole job file will do
-        document = {
-            key: value for key, value in document.items() if key == "costs" or key not in Job.model_fields
-        }
-    return Costs(CostsFile.checked(document, str(where)).costs)
+    if not document.keys() & Policy.model_fields:
+        raise InputError(f"{where} has no [costs.ACTION], [[limits]] or [reasons].")
+    others = Job.model_fields.keys() - Policy.model_fields  # a whole job file will do
+    return Policy.checked({key: value for key, value in document.items() if key not in others}, str(where))
 
 
 def read_job(where: Location, changes: Sequence[str] = ()) -> Job:

@@ -44,16 +44,19 @@ class Inputs:
     validation: Source | None
     test: Source | None
     score: Source | None
+    reference: Source | None
 
 
 def _open_inputs(job: Job, job_file: Location, dialect: Dialect, *, whole: bool, overwrite: bool) -> Inputs:
     data, output = job.data, job.output
-    paths = (data.validation, *((data.test, data.score) if whole else (None, None)))
+    paths = (data.validation, *((data.test, data.score, data.reference) if whole else (None,) * 3))
     inputs = Inputs(
         Source.open(data.train, dialect), *(Source.open(path, dialect) if path else None for path in paths)
     )
     taken = [job_file, *(piece.file for source in vars(inputs).values() if source for piece in source.files)]
-    taken += [Location.of(path) for path in (data.test, data.score, job.model.booster) if path]
+    taken += [
+        Location.of(path) for path in (data.test, data.score, data.reference, job.model.booster) if path
+    ]
     for path in (job.model.path, output.report, output.scores):
         if path:
             protect(Location.of(path), taken)
@@ -74,6 +77,7 @@ def _open_inputs(job: Job, job_file: Location, dialect: Dialect, *, whole: bool,
         if not output.scores:
             raise InputError(f"{job_file}: data.score needs output.scores, the place to write to.")
         holds(inputs.score, output.keep, ", which is to be kept")
+        holds(inputs.score, [own.per for own in job.limits or () if own.per], ", which a limit is per")
         run.check_output(Location.of(output.scores), inputs.score, overwrite=overwrite)
     return inputs
 
@@ -91,7 +95,7 @@ def _imported(job: Job, path: str, data: Dataset) -> Model:
         classes = target.classes
     model = import_file(Location.of(path), replace(told, prior=roles.prior, classes=classes))
     model = replace(model, target=replace(model.target, column=labelling.target), weight=labelling.weight)
-    return named_after(model.with_costs(roles.costs), data)
+    return job.given_to(named_after(model, data)).with_costs_among(lambda: data.names)
 
 
 def _train(job: Job, inputs: Inputs, runner: Runner, device: Device, *, tune: bool) -> Trained:
@@ -140,7 +144,7 @@ def carry_out(
     tune: bool = False,
     whole: bool = False,
     overwrite: bool = False,
-) -> None:
+) -> Job:
     """Train, and if `whole` go on to test, score and report."""
     where = Location.of(path)
     job = read_job(where, changes or ())
@@ -175,10 +179,12 @@ def carry_out(
             )
         if inputs.score and output.scores:
             terminal.say("")
+            asked = models.output_of(model, output.all_costs, output.contributions, inputs.reference)
             summary = models.score(
-                model, inputs.score, output.scores, runner, device, output.keep, output.allow, overwrite
+                asked, inputs.score, output.scores, runner, device, output.keep, output.allow, overwrite
             )
             models.fail_on(output.fail_on, summary["verdicts"])
+    return job
 
 
 def calibrate(

@@ -20,6 +20,8 @@ from gpuprior.model.watch import NOT_CHECKED, shift_notices
 from gpuprior.runtime.device import Device, gpu_fault
 from gpuprior.runtime.partitions import Runner
 from gpuprior.score import run
+from gpuprior.score.output import Output
+from gpuprior.score.scorer import reference_rows
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +33,9 @@ def load(path: str, costs: str | None = None) -> Model:
 def with_costs_from(model: Model, costs: str | None) -> Model:
     if not costs:
         return model
-    from gpuprior.cli.job_file import read_costs
+    from gpuprior.cli.job_file import read_policy
 
-    return model.with_costs(read_costs(Location.of(costs)))
+    return read_policy(Location.of(costs)).given_to(model)
 
 
 def device_for(runner: Runner, shared: Shared, asked: str | None = None) -> Device:
@@ -46,8 +48,12 @@ def device_for(runner: Runner, shared: Shared, asked: str | None = None) -> Devi
     return device
 
 
+def output_of(model: Model, all_costs: bool, contributions: bool, reference: Source | None) -> Output:
+    return Output(model, all_costs, contributions, reference_rows(model, reference) if reference else None)
+
+
 def score(
-    model: Model,
+    output: Output,
     source: Source,
     out: str,
     runner: Runner,
@@ -56,12 +62,20 @@ def score(
     allow: Sequence[str],
     overwrite: bool,
 ) -> dict[str, Any]:
-    where = Location.of(out)
+    model, where = output.model, Location.of(out)
     if not model.schema.named and source.names != model.schema.inputs:
         terminal.warning(f"This model has no column names, so those of {source.where} go by position.")
     with terminal.progress(source.rows) as advance:
         summary = run.score(
-            model, source, where, runner, device, keep=keep, allow=allow, overwrite=overwrite, advance=advance
+            output,
+            source,
+            where,
+            runner,
+            device,
+            keep=keep,
+            allow=allow,
+            overwrite=overwrite,
+            advance=advance,
         )
     for line in shift_notices(summary["columns"]):
         terminal.warning(line)

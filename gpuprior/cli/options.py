@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from gpuprior.runtime.partitions import Runner
 
 JobFile = Annotated[str, typer.Argument(metavar="JOB.toml", help="The job file.")]
-ModelFile = Annotated[str, typer.Argument(metavar="MODEL", help="A gpuprior model file.")]
+ModelFile = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A gpuprior model, or an XGBoost or LightGBM file.")
+]
 Input = Annotated[
     str, typer.Argument(metavar="INPUT", help="A CSV or Parquet file, a folder, a glob or a URL.")
 ]
@@ -25,7 +27,8 @@ Changes = Annotated[
     list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Change a key of the job.")
 ]
 CostsFile = Annotated[
-    str | None, typer.Option("--costs", metavar="FILE", help="TOML costs to use in place of the model's.")
+    str | None,
+    typer.Option("--costs", metavar="FILE", help="TOML costs, limits or reasons, in place of the model's."),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace finished output.")]
 Allow = Annotated[

@@ -191,12 +191,20 @@ def description(model: dict[str, Any]) -> str:
     facts = [
         (key, model[key]) for key in ("task", "target", "classes", "positive") if model[key] not in (None, [])
     ]
-    costs = [("costs", f"{action}: {_cell(by_class)}") for action, by_class in (model["costs"] or {}).items()]
+    costs: list[tuple[str, Any]] = [
+        ("costs", f"{action}: {_cell(by_class)}") for action, by_class in (model["costs"] or {}).items()
+    ]
+    costs += [("limit", own) for own in model["limits"]]
+    costs += (
+        [("reasons", {key: own for key, own in model["reasons"].items() if own is not None})]
+        if model["reasons"]
+        else []
+    )
     features = {feature["name"]: feature for feature in model["features"]}
 
     def column(name: str) -> tuple[str, ...]:
         if name not in features:
-            return name, "prior or cost", "", ""
+            return name, "prior, cost or limit", "", ""
         levels = features[name]["levels"]
         more = f" and {len(levels) - 6:,} more" if len(levels) > 6 else ""
         return name, features[name]["kind"], f"{model['importance'][name]:.1%}", _cell(levels[:6]) + more
@@ -206,13 +214,29 @@ def description(model: dict[str, Any]) -> str:
     return "\n".join([learnt, "", *_tuning(model["tuning"]), "Columns that scoring needs", columns])
 
 
+def _limits(found: dict[str, Any]) -> list[str]:
+    if "limits" not in found:
+        return []
+    keys = "limit", "allowed", "used", "price"
+    cost, gap = _cell(found["expected_cost"]), _cell(found["gap"])
+    return [
+        "",
+        table([keys, *([own[key] for key in keys] for own in found["limits"])], "  "),
+        f"  The expected cost is {cost}. No allocation within these limits saves more than {gap} of it.",
+    ]
+
+
 def evaluation(result: Any) -> str:
     ranking = "auc", "gini", "ks", "average_precision"
     fit = "log_loss", "normalised_entropy", "brier", "rmse", "deviance"
     keys = [key for key in (*fit, *ranking, "calibration_error", "observed_over_expected") if key in result]
     keys += [
         key
-        for key in ("total_cost", "savings_over_prior" if "prior_cost" in result else "savings")
+        for key in (
+            "total_cost",
+            "savings_over_prior" if "prior_cost" in result else "savings",
+            "savings_over_ranking",
+        )
         if key in result
     ]
 
@@ -235,7 +259,7 @@ def evaluation(result: Any) -> str:
     for column, segments in result.get("by", {}).items():
         rows = [(label, own["rows"], *(own[key] for key in brief)) for label, own in segments.items()]
         lines += ["", table([(column, "rows", *(key.replace("_", " ") for key in brief)), *rows], "  ")]
-    return "\n".join([*lines, "", *(own["text"] for own in result.checked)])
+    return "\n".join([*lines, *_limits(result), "", *(own["text"] for own in result.checked)])
 
 
 def scoring(summary: dict[str, Any], out: object, record: object) -> str:
@@ -248,5 +272,6 @@ def scoring(summary: dict[str, Any], out: object, record: object) -> str:
             table(
                 [*(line for line in lines if line[1]), ("scores", str(out)), ("summary", str(record))], "  "
             ),
+            *_limits(summary),
         ]
     )

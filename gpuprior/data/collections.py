@@ -82,8 +82,8 @@ def delayed_tables(X: Any, extras: dict[str, Any]) -> list[Any]:
     return [dask.delayed(_tables)(block, list(extras), own, at) for at, (block, *own) in enumerate(blocks)]
 
 
-def _call(block: Any, work: Callable[[Any], Any]) -> Any:
-    return work(block)
+def _call(block: Any, work: Callable[..., Any], *more: Any) -> Any:
+    return work(block, *more)
 
 
 def lazily(X: Any, work: Callable[[Any], Any]) -> Any:
@@ -92,8 +92,39 @@ def lazily(X: Any, work: Callable[[Any], Any]) -> Any:
     shared = dask.delayed(work, traverse=False, pure=False)  # one task, so a model reaches each worker once
     if not _is_array(X) and hasattr(sample, "columns"):
         return X.map_partitions(_call, shared, meta=sample, enforce_metadata=False)
-    blocks = _by_rows(X).to_delayed()
-    made = [dask.delayed(_call)(block, shared) for block in (blocks.ravel() if _is_array(X) else blocks)]
+    return _assembled(X, [dask.delayed(_call)(block, shared) for block in _blocks(X)], sample)
+
+
+def jointly(
+    X: Any,
+    begin: Callable[[Any], tuple[Any, Any]],
+    settle: Callable[[list[Any]], list[Any]],
+    finish: Callable[[Any, Any], Any],
+) -> Any:
+    """Like `lazily`, for work in two halves.
+
+    `begin` gives what stays with a partition and what it sends. `settle` has an answer for each of those.
+    """
+    kept, sent = begin(empty_like(X))
+    sample = finish(kept, settle([sent])[0])
+    first, second, third = (dask.delayed(own, traverse=False, pure=False) for own in (begin, settle, finish))
+    begun = [dask.delayed(_call, nout=2)(block, first) for block in _blocks(X)]
+    answers = dask.delayed(_call)([own[1] for own in begun], second)
+    made = [dask.delayed(_call)(own[0], third, answers[at]) for at, own in enumerate(begun)]
+    if not _is_array(X) and hasattr(sample, "columns"):
+        from dask import dataframe
+
+        return dataframe.from_delayed(
+            made, sample, X.divisions if X.known_divisions else None, verify_meta=False
+        )
+    return _assembled(X, made, sample)
+
+
+def _blocks(X: Any) -> Any:
+    return _by_rows(X).to_delayed().ravel() if _is_array(X) else X.to_delayed()
+
+
+def _assembled(X: Any, made: list[Any], sample: Any) -> Any:
     if isinstance(sample, dict):
         return {name: _stacked(X, [own[name] for own in made], column) for name, column in sample.items()}
     if hasattr(sample, "to_pandas"):

@@ -122,13 +122,18 @@ def labels_like(X: Any, labels: Sequence[Any] | np.ndarray, places: Array) -> An
 
 
 def to_arrow(columns: dict[str, Array], labels: Mapping[str, Sequence[Any]]) -> Any:
-    """A column that is named in `labels` holds places among them."""
+    """A column that is named in `labels` holds places among them. Beside a null label, its effect is null."""
     arrays = {name: to_host(column) for name, column in columns.items()}
+    arrays |= {
+        name: pa.array(own, from_pandas=True)
+        for name, own in arrays.items()
+        if name.removesuffix("_effect") in labels.keys() - {name}
+    }
     return pa.table(arrays | {name: pa.array(own).take(arrays[name]) for name, own in labels.items()})
 
 
 def frame_like(X: Any, columns: dict[str, Array], labels: Mapping[str, Sequence[Any]]) -> Any:
-    """Results as the caller's kind of frame. For CuPy, text labels stay as their places."""
+    """Results as the caller's kind of frame. For CuPy, text stays as its places, but for reasons."""
     library = library_of(X)
     if library == "cudf":
         named = {name: labels_like(X, own, columns[name]) for name, own in labels.items()}
@@ -137,7 +142,7 @@ def frame_like(X: Any, columns: dict[str, Array], labels: Mapping[str, Sequence[
         return columns | {
             name: labels_like(X, own, columns[name])
             for name, own in labels.items()
-            if not isinstance(own[0], str)
+            if not isinstance(own[0], str) or own[-1] is None
         }
     arrow = to_arrow(columns, labels)
     if library == "pandas":

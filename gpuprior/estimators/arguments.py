@@ -144,6 +144,14 @@ def lazy_or_now(X: Any, work: Callable[[Any], Any]) -> Any:
     return collections.lazily(X, work)
 
 
+def names_in(X: Any) -> tuple[str, ...]:
+    if library_of(X) == "dask":
+        from gpuprior.data import collections
+
+        X = collections.empty_like(X)
+    return as_table(X).names
+
+
 def on_host(values: Any) -> Any:
     """A column as scikit-learn's metrics take it."""
     if library_of(values) == "dask":

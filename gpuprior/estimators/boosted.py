@@ -1,6 +1,6 @@
 """`PriorClassifier` and `PriorRegressor`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from inspect import cleandoc
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 
 from gpuprior.data.frames import labels_like
 from gpuprior.estimators.trainable import SHARED_PARAMETERS, Trainable
-from gpuprior.method.costs import Costs, likeliest
+from gpuprior.method.costs import Costs, Limit, likeliest
 
 T = TypeVar("T", bound=type)
 
@@ -28,6 +28,8 @@ class PriorClassifier(ClassifierMixin, Trainable):
     ----------
     costs : Costs, optional
         What `decide` minimises.
+    limits : list of Limit, optional
+        What `decide` keeps within.
     positive : label, optional
         With two classes, the one that a prior speaks of.
     densities : dict, optional
@@ -51,6 +53,7 @@ class PriorClassifier(ClassifierMixin, Trainable):
     """
 
     costs: Costs | None = None
+    limits: Sequence[Limit] | None = None
     positive: Any = None
     densities: Mapping[str | int, str] | None = None
     score = Trainable.score

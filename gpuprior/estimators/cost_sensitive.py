@@ -92,7 +92,7 @@ class CostSensitiveClassifier(Wrapper):
         given = {"variants": self.variants, "variant_scale": self.variant_scale}
         settings = Settings.checked(given | {"random_state": seed_of(self.random_state)}, type(self).__name__)
         table, rows = self._labels(X := collected(X), y, sample_weight, groups)
-        self.costs_ = cost_tables.resolve(as_costs(self.costs) or Costs({}), self.target_)
+        self.costs_ = cost_tables.resolve(as_costs(self.costs) or Costs({}), self.target_).among(table.names)
         self.costs_.read(table)
         seen = [name for name in table.names if name not in self.costs_.needs]
         fixed = column_names(self.categorical or (), table, "categorical")

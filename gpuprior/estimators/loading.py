@@ -8,8 +8,9 @@ from gpuprior.estimators.boosted import PriorClassifier, PriorRegressor
 from gpuprior.exchange import lightgbm_in, model_files, xgboost_in
 from gpuprior.exchange.foreign import Told
 from gpuprior.files.location import Location
-from gpuprior.method.costs import Costs, as_costs
+from gpuprior.method.costs import Costs, Limit, as_costs, as_limits
 from gpuprior.method.priors import Prior
+from gpuprior.method.reasons import Reasons
 from gpuprior.model import archive
 from gpuprior.model.fitted import Model
 from gpuprior.train.settings import Settings
@@ -23,6 +24,7 @@ def _estimator(model: Model, **options: Any) -> PriorClassifier | PriorRegressor
         "task": model.loss.task,
         "prior": model.prior.as_given(classes),
         "features": list(schema.names),
+        "reasons": model.reasons,
         "categorical": [
             name for name, label in zip(schema.names, model.forest.categorical, strict=False) if label
         ],
@@ -32,6 +34,7 @@ def _estimator(model: Model, **options: Any) -> PriorClassifier | PriorRegressor
     return PriorClassifier(
         **options,
         costs=model.costs.as_given(classes) if model.costs else None,
+        limits=list(model.costs.limits) if model.costs and model.limited else None,
         positive=classes[1] if len(classes) == 2 and classes != (0, 1) else None,
         densities={schema.names[own.feature]: own.family for own in model.densities},
     )._holding(model)
@@ -59,6 +62,8 @@ def from_xgboost(
     *,
     classes: Sequence[Any] | None = None,
     costs: Costs | None = None,
+    limits: Sequence[Limit] | None = None,
+    reasons: Reasons | None = None,
     rounds: int | str | None = None,
     missing: float | None = None,
     categories: Any = None,
@@ -75,6 +80,8 @@ def from_xgboost(
     classes : list, optional
         The names of its classes 0, 1, and so on. Of two, the second is the positive one.
     costs : Costs, optional
+    limits : list of Limit, optional
+    reasons : Reasons, optional
     rounds : int or "all", optional
         How many to use. By default, up to the best one if it stopped early.
     missing : float, optional
@@ -92,7 +99,9 @@ def from_xgboost(
     PriorClassifier or PriorRegressor
     """
     told = Told(prior, classes, rounds, missing, categories, trained_on)
-    return _imported(booster, "xgboost", xgboost_in.from_object, told, costs, device)
+    return _deciding(
+        _imported(booster, "xgboost", xgboost_in.from_object, told), costs, limits, reasons, device
+    )
 
 
 def from_lightgbm(
@@ -101,6 +110,8 @@ def from_lightgbm(
     *,
     classes: Sequence[Any] | None = None,
     costs: Costs | None = None,
+    limits: Sequence[Limit] | None = None,
+    reasons: Reasons | None = None,
     rounds: int | str | None = None,
     missing: float | None = None,
     categories: Any = None,
@@ -114,7 +125,7 @@ def from_lightgbm(
     booster : lightgbm.Booster, one of LightGBM's estimators, or the path of a saved model
     prior : Prior, optional
         The `init_score` that it was trained with, if any.
-    classes, costs, rounds, missing, categories, device
+    classes, costs, limits, reasons, rounds, missing, categories, device
         As for `from_xgboost`.
     trained_on : {"rates", "totals"}, optional
         It makes no difference here, since LightGBM keeps its base rate in its trees.
@@ -124,7 +135,9 @@ def from_lightgbm(
     PriorClassifier or PriorRegressor
     """
     told = Told(prior, classes, rounds, missing, categories, trained_on)
-    return _imported(booster, "lightgbm", lightgbm_in.from_object, told, costs, device)
+    return _deciding(
+        _imported(booster, "lightgbm", lightgbm_in.from_object, told), costs, limits, reasons, device
+    )
 
 
 def from_sklearn(
@@ -133,6 +146,8 @@ def from_sklearn(
     *,
     classes: Sequence[Any] | None = None,
     costs: Costs | None = None,
+    limits: Sequence[Limit] | None = None,
+    reasons: Reasons | None = None,
     rounds: int | str | None = None,
     device: str = "auto",
 ) -> PriorClassifier | PriorRegressor:
@@ -143,7 +158,7 @@ def from_sklearn(
     estimator : a fitted HistGradientBoosting or GradientBoosting classifier or regressor
     prior : Prior, optional
         `Prior(exposure=)` for a model that was trained on rates.
-    classes, costs, rounds, device
+    classes, costs, limits, reasons, rounds, device
         As for `from_xgboost`.
 
     Returns
@@ -153,19 +168,17 @@ def from_sklearn(
     from gpuprior.exchange import sklearn_in
 
     model = sklearn_in.from_object(estimator, Told(prior, classes, rounds))
-    return _estimator(model.with_costs(as_costs(costs)), device=device)
+    return _deciding(model, costs, limits, reasons, device)
 
 
-def _imported(
-    given: Any,
-    library: str,
-    from_object: Callable[[Any, Told], Model],
-    told: Told,
-    costs: Costs | None,
-    device: str,
-) -> PriorClassifier | PriorRegressor:
+def _imported(given: Any, library: str, from_object: Callable[[Any, Told], Model], told: Told) -> Model:
     is_path = isinstance(given, str | os.PathLike)
-    model = (
-        model_files.import_file(Location.of(given), told, library) if is_path else from_object(given, told)
+    return model_files.import_file(Location.of(given), told, library) if is_path else from_object(given, told)
+
+
+def _deciding(
+    model: Model, costs: Costs | None, limits: Sequence[Limit] | None, reasons: Reasons | None, device: str
+) -> PriorClassifier | PriorRegressor:
+    return _estimator(
+        model.with_costs(as_costs(costs), as_limits(limits or ())).with_reasons(reasons), device=device
     )
-    return _estimator(model.with_costs(as_costs(costs)), device=device)

@@ -12,8 +12,9 @@ from gpuprior.data.frames import collected
 from gpuprior.errors import InputError
 from gpuprior.estimators.arguments import Arguments, column_names, seed_of
 from gpuprior.estimators.fitted import Fitted
-from gpuprior.method.costs import as_costs
+from gpuprior.method.costs import as_costs, as_limits
 from gpuprior.method.priors import Prior
+from gpuprior.method.reasons import Reasons
 from gpuprior.model.fitted import Model
 from gpuprior.model.watch import warn_of_broken
 from gpuprior.runtime import threads
@@ -35,6 +36,10 @@ categorical : list of str or int, optional
     Numbers that are labels. Text is categorical already.
 drop : list of str or int, optional
     Columns to leave out, in place of `features`.
+include : list of str or int, optional
+    Columns of the prior, the costs or the limits that are features too.
+reasons : Reasons, optional
+    What `decide` and `gpuprior score` give each row.
 n_estimators : int, optional
     The most rounds: 10,000. Without early stopping, the exact number: 500.
 max_depth : int, default 6
@@ -76,6 +81,8 @@ class Trainable(Fitted):
     features: Columns | None = None
     categorical: Columns | None = None
     drop: Columns | None = None
+    include: Columns | None = None
+    reasons: Reasons | int | None = None
     task: str = "classification"
     n_estimators: int | None = None
     max_depth: int = 6
@@ -246,7 +253,7 @@ class Trainable(Fitted):
             raise InputError(f"positive may name the wrong class here: {RENUMBERED}")
         listed: dict[str, Any] = {
             key: column_names(given, data.header, key)
-            for key in ("features", "drop", "categorical")
+            for key in ("features", "drop", "categorical", "include")
             if (given := getattr(self, key)) is not None
         }
         families = getattr(self, "densities", None) or {}
@@ -256,6 +263,8 @@ class Trainable(Fitted):
             prior=self.prior,
             positive=positive,
             costs=as_costs(getattr(self, "costs", None)),
+            limits=as_limits(getattr(self, "limits", None) or ()),
+            reasons=self.reasons,
             densities=dict(
                 zip(column_names(families, data.header, "densities"), families.values(), strict=True)
             ),

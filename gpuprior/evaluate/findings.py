@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from gpuprior.evaluate import reliance, verdicts
+from gpuprior.evaluate import importance, verdicts
 from gpuprior.model.description import describe
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.tally import Tally
@@ -24,9 +24,11 @@ class Findings(dict[str, Any]):
         return describe(self._model)
 
     @cached_property
-    def reliance(self) -> dict[str, float]:
-        """How much the loss rises when each input is shuffled."""
-        return reliance.reliance(self._sampled_by, self.sums["sample"].rows) if "sample" in self.sums else {}
+    def importance(self) -> dict[str, float]:
+        """The mean size of each feature's contribution, and of the prior's."""
+        return (
+            importance.importance(self._sampled_by, self.sums["sample"].rows) if "sample" in self.sums else {}
+        )
 
     @property
     def checked(self) -> list[dict[str, Any]]:

@@ -76,11 +76,17 @@ def _ranking(sums: Tally) -> tuple[dict[str, float | None], dict[str, list[float
     return found, bounded | {"gini": [2 * own - 1 for own in bounded["auc"]]}
 
 
+def best_constant(sums: Tally, model: Model) -> int:
+    """The cheapest one action for all rows, among those without a limit if there are any."""
+    assert model.costs
+    limited = [any(own.action == action for own in model.costs.limits) for action in model.costs.actions]
+    return int(np.lexsort([sums["cost beyond of constants"][0], limited])[0])
+
+
 def _costs(sums: Tally, model: Model) -> tuple[dict[str, Any], dict[str, list[float]]]:
     assert model.costs
     actions, cost = list(map(str, model.costs.actions)), total(sums["cost"], sums)
-    constants = sums["cost beyond of constants"]
-    best = int(constants[0].argmin())
+    constants, best = sums["cost beyond of constants"], best_constant(sums, model)
     found: dict[str, Any] = {"total_cost": cost.value, "best_constant_action": actions[best]}
     intervals = {"total_cost": cost.interval()}
     rivals = {
@@ -89,6 +95,7 @@ def _costs(sums: Tally, model: Model) -> tuple[dict[str, Any], dict[str, list[fl
             "cost beyond of most probable class"
         ],
         ("prior_cost", "savings_over_prior"): sums.get("cost beyond of prior"),
+        ("ranking_cost", "savings_over_ranking"): sums.get("cost beyond of ranking"),
     }
     for (its_cost, savings), beyond in rivals.items():
         if beyond is not None:

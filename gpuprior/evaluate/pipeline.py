@@ -10,19 +10,19 @@ import numpy as np
 from gpuprior.data import segments
 from gpuprior.data.batches import Batching
 from gpuprior.data.dataset import Dataset
-from gpuprior.data.segments import Segmenting
 from gpuprior.data.table import Table
 from gpuprior.errors import MOST_SEGMENTS, InputError
-from gpuprior.evaluate import metrics, rival, sums, verdicts
+from gpuprior.evaluate import limited, metrics, rival, sums, verdicts
 from gpuprior.evaluate.evaluation import Evaluation
-from gpuprior.evaluate.reliance import Sample
+from gpuprior.evaluate.importance import Sample
 from gpuprior.evaluate.rival import Rival
 from gpuprior.method import sampling
+from gpuprior.method.limits import Groups
 from gpuprior.method.rows import LabelledRows
 from gpuprior.model import labelled
 from gpuprior.model.fitted import Model
 from gpuprior.model.watch import Watch, shift_verdict
-from gpuprior.runtime.device import Array, Device, to_host
+from gpuprior.runtime.device import Array, Device, all_to_host, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.runtime.tally import Tally
 
@@ -34,12 +34,14 @@ RESPONSES = 16  # arrays of a response's size that a batch holds at once: the st
 def evaluate(
     model: Model, data: Dataset, device: Device, by: Sequence[str] = (), against: Rival | None = None
 ) -> Evaluation:
+    model = model.with_costs_among(lambda: data.names)
     by, watch, labelling, named = list(dict.fromkeys(by)), Watch(model), data.labelling, data.named
     if against:
         against.check(model)
-    rename, columns = labelled.columns_for(model, data, (*by, *(against.needs if against else ())))
+    more = (*model.needs_to_decide, *by, *(against.needs if against else ()))
+    rename, columns = labelled.columns_for(model, data, more)
     sampled = labelled.is_sample(model, data, rename)
-    base = labelled.base_rate(model, data, rename) if model.imported else None
+    centred = labelled.recentred(model, data, rename) if model.imported else model
     passing = partial(data.streamed, rename, tuple(by), Batching("cpu", len(by)))
     cuts = segments.learn(passing, by, model.schema.features, data.name)
     batching = Batching(device, len(columns), model.row_bytes + RESPONSES * model.response_bytes)
@@ -51,13 +53,26 @@ def evaluate(
             return found
         as_given = sampling.as_sample(rows, model.prior) if sampled else rows
         rows = sampling.as_population(as_given)
-        stages = model.stages(rows, base)
-        found += _of_rows(model, rows, stages, int(table.positions[0]))
+        stages, theirs, cut = model.stages(rows, centred.prior.base_alone), {}, {}
+        found += _of_rows(centred, rows, stages, int(table.positions[0]))
         found["columns"] = watch.observe(as_given, list(stages.values())[-1], unseen)
         for own in cuts:
-            found[f"by {own.feature.name}"] = _by_segment(model, rows, stages, own, table, to_host(kept))
+            labels, places = own.of(table)
+            cut[own.feature.name] = labels, places[to_host(kept)]
+            found[f"by {own.feature.name}"] = _by_segment(
+                centred, rows, stages, own.feature.name, *cut[own.feature.name]
+            )
         if against:
-            found["against"] = against.judged(model, table, named, labelling.names, rows, kept, stages)
+            theirs[rival.RIVAL], observed = against.response(model, table, named, labelling.names, rows, kept)
+            found["against"] = rival.paired(centred, rows, stages, theirs[rival.RIVAL]) + observed
+        if model.costs and model.limited:
+            groups = Groups.of(model.costs, table)
+            groups = groups._replace(places=groups.places[to_host(kept)]) if model.costs.per else groups
+            stands_for = to_host(rows.weight / as_given.weight) if sampled else None
+            beliefs = all_to_host(sums.beliefs(stages) | theirs)
+            found["undecided"] = [
+                limited.Undecided(rows.for_costs.on_host(), beliefs, groups, stands_for, cut)
+            ]
         return found
 
     def added(total: Tally, more: Tally) -> Tally:
@@ -68,7 +83,12 @@ def evaluate(
 
     total = data.streamed(rename, columns, batching).sum(lambda own: reduce(added, batching.each(batch, own)))
     labelled.refuse_unexposed(total["unexposed"], model)
-    return _finish(model, model, added(total, Tally()), data.name, by, against)
+    decided, account = (
+        limited.decided(model, total.pop("undecided")) if "undecided" in total else (Tally(), {})
+    )
+    found = _finish(model, model, added(total, decided), data.name, by, against)
+    found.update(account)
+    return found
 
 
 def out_of_fold(
@@ -79,18 +99,19 @@ def out_of_fold(
 ) -> Evaluation:
     """Judge each training row by the fold that never saw it. `first` is the first fold's model."""
 
+    source = "the training data, each held out in its fold" + ", without limits" * model.limited
+
     def partition(part: T) -> Tally:
         each = [
-            _of_rows(own, rows, own.stages(rows), 0) if len(rows) else Tally() for own, rows in held_out(part)
+            _of_rows(own.with_costs(None, ()), rows, own.stages(rows), 0) if len(rows) else Tally()
+            for own, rows in held_out(part)
         ]
         for later in each[1:]:
             later.pop("sample", None)
         return reduce(add, each)
 
     total = parts.sum(partition)
-    return _finish(
-        model, first, total + Tally(rows=total["weighed"]), "the training data, each held out in its fold"
-    )
+    return _finish(model.with_costs(None, ()), first, total + Tally(rows=total["weighed"]), source)
 
 
 def _of_rows(model: Model, rows: LabelledRows, stages: dict[str, Array], seed: int) -> Tally:
@@ -109,22 +130,18 @@ def _by_segment(
     model: Model,
     rows: LabelledRows,
     stages: dict[str, Array],
-    cut: Segmenting,
-    table: Table,
-    kept: np.ndarray,
+    name: str,
+    labels: list[Any],
+    places: np.ndarray,
 ) -> Tally:
-    labels, places = cut.of(table)
-    places, bare, found = places[kept], rows.featureless, Tally()
-    judged = {stage: own for stage, own in stages.items() if stage in ("base rate", "prior")} | {
-        "model": list(stages.values())[-1]
-    }
-    order, counts = np.argsort(places, kind="stable"), np.bincount(places, minlength=len(labels))
-    _check_segments(cut.feature.name, int(np.count_nonzero(counts)))
-    for label, own in zip(labels, np.split(order, counts.cumsum()[:-1]), strict=True):
-        if len(own):
-            at = rows.xp.asarray(own)
-            its_stages = {stage: response[:, at] for stage, response in judged.items()}
-            found[label] = sums.of(model, bare.at(at), its_stages, sums.SEGMENT) + Tally(rows=len(own))
+    bare, found, each = rows.featureless, Tally(), list(sums.segments(labels, places))
+    judged = {stage: own for stage, own in stages.items() if stage in ("base rate", "prior")}
+    judged[sums.MODEL] = list(stages.values())[-1]
+    _check_segments(name, len(each))
+    for label, own in each:
+        at = rows.xp.asarray(own)
+        its_stages = {stage: response[:, at] for stage, response in judged.items()}
+        found[label] = sums.of(model, bare.at(at), its_stages, sums.SEGMENT) + Tally(rows=len(own))
     return found
 
 
@@ -152,13 +169,7 @@ def _finish(
         "against": verdicts.against(total, total.get("against"), model, against.name if against else ""),
     }
     if against and (broken := against.broken(total["against"])):
-        shifted = found["verdicts"]["shift"]
-        found["verdicts"] |= {
-            "shift": verdicts.verdict(
-                False, f"{shifted['text']} {broken}" if shifted["good"] is False else broken
-            ),
-            "against": verdicts.verdict(None, f"The comparison with {against.name} is void. {broken}"),
-        }
+        found["verdicts"] = verdicts.with_rival_broken(found["verdicts"], against.name, broken)
 
     def of_segment(own: Tally) -> dict[str, Any]:
         """With the weights on the whole table's scale, so that costs add up."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import matplotlib as mpl
 import matplotlib.figure
+import matplotlib.ticker
 import numpy as np
 
 from gpuprior.errors import printable
@@ -59,6 +60,7 @@ def figures(result: Findings) -> Figures:
             f'always "{result["best_constant_action"]}"': result["best_constant_cost"],
             "most probable class": result["most_probable_class_cost"],
             **({"the prior alone": result["prior_cost"]} if "prior_cost" in result else {}),
+            **({"ranking by probability": result["ranking_cost"]} if "ranking_cost" in result else {}),
             **({"the incumbent": result["against"]["total_cost"]} if "against" in result else {}),
             "this model": result["total_cost"],
         }
@@ -68,9 +70,18 @@ def figures(result: Findings) -> Figures:
             best="this model",
             form="{:,.0f}" if max(map(abs, costs.values())) > 100 else "{:.3g}",
         )
-    if result.reliance:
-        most = dict(list(result.reliance.items())[:12])
-        drawn["importance"] = _bars(most, f"rise in {result.loss_name} when shuffled", form="{:.2%}")
+    unit = (
+        "log-odds"
+        if len(model["classes"]) == 2
+        else "prediction"
+        if model["task"] == "regression"
+        else "log scale"
+    )
+    if result.importance:
+        most = dict(list(result.importance.items())[:12])
+        drawn["importance"] = _bars(most, f"mean size of contribution ({unit})", form="{:.3g}")
+    for at, limit in enumerate(result.get("limits", ())):
+        drawn[f"limit {at + 1}"] = _capacity(limit, result["expected_cost"])
     for column, segments in result.get("by", {}).items():
         if all("observed_over_expected" in own["intervals"] for own in segments.values()):
             drawn[f"by {column}"] = _by_segment(segments)
@@ -163,6 +174,38 @@ def _by_segment(segments: dict[str, dict[str, Any]]) -> Figure:
         axes.plot(own["observed_over_expected"], at, "o", color=colour, markersize=4)
     axes.axvline(1, linestyle=":", color=GREY, zorder=0)
     _label_rows(axes, list(segments), 30)
+    return figure
+
+
+def _capacity(limit: dict[str, Any], cost: float) -> Figure:
+    figure, axes = _axes(3, f'allowed for "{limit["action"]}"', "least expected cost")
+    axes.plot(
+        *([own[key] for own in limit["curve"]] for key in ("allowed", "expected_cost")),
+        "o-",
+        color=GREY,
+        markersize=3,
+    )
+    axes.plot(limit["allowed"], cost, "o", color=BLUE, label="this limit")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
+    axes.legend(frameon=False)
+    return figure
+
+
+def waterfall(base: float, effects: Mapping[str, float], unit: str, most: int = 12) -> Figure:
+    """From the base to one row's score, the largest steps first."""
+    ranked = sorted(effects.items(), key=lambda pair: -abs(pair[1]))
+    if len(ranked) > most:
+        ranked[most - 1 :] = [(f"{len(ranked) - most + 1} others", sum(own for _, own in ranked[most - 1 :]))]
+    steps = np.array([own for _, own in ranked])
+    ends = base + steps.cumsum()
+    figure, axes = _axes(0.9 + 0.3 * len(ranked), f"{unit}: from {base:.3g} to {ends[-1]:.3g}")
+    bars = axes.barh(range(len(ranked)), steps, left=ends - steps, color=np.where(steps > 0, ORANGE, BLUE))
+    axes.bar_label(bars, [f"{own:+.3g}" for own in steps], padding=3)
+    axes.axvline(base, linestyle=":", color=GREY, zorder=0)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.3)
+    _label_rows(axes, [label for label, _ in ranked], 36)
     return figure
 
 

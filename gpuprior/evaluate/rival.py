@@ -17,6 +17,7 @@ from gpuprior.model.watch import Watch
 from gpuprior.runtime.device import Array, Device, all_to_host, device_of, histogram, move, namespace, to_host
 from gpuprior.runtime.tally import Tally
 
+RIVAL = "against"
 MOST_SWAPS = 1 << 16  # pairs of decisions, times classes
 
 
@@ -50,7 +51,7 @@ class Rival:
         assert isinstance(self.source, Model)
         return [self.source.target.index(label, self.name) for label in model.target.classes] or [0]
 
-    def judged(
+    def response(
         self,
         model: Model,
         table: Table,
@@ -58,20 +59,19 @@ class Rival:
         others: tuple[str, ...],
         rows: LabelledRows,
         kept: Array,
-        stages: dict[str, Array],
-    ) -> Tally:
-        """Its sums beside the `model`'s, on the `rows` that were `kept`. `others` are columns not of X."""
+    ) -> tuple[Array, Tally]:
+        """For the `rows` that were `kept`, with what its own columns held. `others` are columns not of X."""
         device = device_of(rows.target)
         if isinstance(self.source, str):
             happened = np.zeros(len(table), bool)
             happened[to_host(kept)] = to_host(rows.target > 0)
-            return _paired(model, rows, stages, self._said(model, table, happened, device)[:, kept])
+            return self._said(model, table, happened, device)[:, kept], Tally()
         own = replace(self.source, costs=None)
         names = own.schema.align(table.names, named, (*own.needs, *others), table.source)
         encoded, unseen = own.encode(table.renamed(names), device)
         response = own.respond(encoded)
         observed = Tally(columns=Watch(own, costs=False).observe(encoded, response, unseen))
-        return _paired(model, rows, stages, response[self._order(model)][:, kept]) + observed
+        return response[self._order(model)][:, kept], observed
 
     def broken(self, found: Tally) -> str:
         """What is amiss in its own columns, which would give the model a false win."""
@@ -110,24 +110,31 @@ def _choices(model: Model) -> tuple[Any, ...]:
     return choices if len(choices) ** 2 * len(model.target.classes) <= MOST_SWAPS else ()
 
 
-def _paired(model: Model, rows: LabelledRows, stages: dict[str, Array], theirs: Array) -> Tally:
+def paired(model: Model, rows: LabelledRows, stages: dict[str, Array], theirs: Array) -> Tally:
     """The rival's own sums, and those of its differences from the model, row by row."""
     loss, costs, ours = model.loss, model.costs, list(stages.values())[-1]
-    truth = priors.observed(rows, loss)
-    found = {
-        "loss beyond": sums.moments(
-            loss.of_rows(theirs, rows.target) - loss.of_rows(ours, rows.target), rows.weight
-        )
-    }
-    mine, other = (costs.decide(own, rows.costs)[0] if costs else likeliest(own) for own in (ours, theirs))
-    if costs:
-        realised, everyone = costs.realised(truth, rows.costs), rows.xp.arange(len(rows))
+    beyond = sums.moments(loss.of_rows(theirs, rows.target) - loss.of_rows(ours, rows.target), rows.weight)
+    before = {stage: stages[stage] for stage in ("base rate", "prior") if stage in stages}
+    found = Tally({"loss beyond": to_host(beyond)}, own=sums.of(model, rows, before | {RIVAL: theirs}))
+    if model.limited:
+        return found
+    return found + swapped(
+        model,
+        rows,
+        *(costs.decide(own, rows.costs)[0] if costs else likeliest(own) for own in (ours, theirs)),
+    )
+
+
+def swapped(model: Model, rows: LabelledRows, mine: Array, other: Array) -> Tally:
+    """What comes of the rival's choosing otherwise."""
+    truth, found = priors.observed(rows, model.loss), {}
+    if model.costs:
+        realised, everyone = model.costs.realised(truth, rows.costs), rows.xp.arange(len(rows))
         found["cost beyond"] = sums.moments(realised[other, everyone] - realised[mine, everyone], rows.weight)
     if choices := len(_choices(model)):
         terms = [rows.xp.ones(len(rows)), *(rows.weight * truth)]
-        found["swaps"] = histogram(mine * choices + other, terms, choices**2).T
-    before = {stage: stages[stage] for stage in ("base rate", "prior") if stage in stages}
-    return Tally(all_to_host(found), own=sums.of(model, rows, before | {"against": theirs}))
+        found["swaps"] = histogram(mine.astype(np.int32) * choices + other, terms, choices**2).T
+    return Tally(all_to_host(found))
 
 
 def finish(found: Tally, ours: Tally, model: Model, name: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """All that evaluation needs of a batch of rows, as sums that add up over batches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from gpuprior.model.fitted import Model
 from gpuprior.runtime.device import Array, all_to_host, fused, histogram, namespace
 from gpuprior.runtime.tally import Tally
 
+MODEL = "model"
 EVEN_BINS = 10  # of probability, for the calibration error
 SPREAD_BINS = 40
 _TINY = 1e-300
@@ -99,30 +100,45 @@ def _ranks(response: Array, truth: Array, weight: Array, outputs: int, detail: D
     return ranks.reshape(2, outputs, bins).swapaxes(0, 1)
 
 
-def _of_costs(
-    model: Model, rows: LabelledRows, truth: Array, stages: Mapping[str, Array]
+def beliefs(stages: Mapping[str, Array]) -> dict[str, Array]:
+    """What each way to decide takes the probabilities to be."""
+    response = list(stages.values())[-1]
+    certain = namespace(response).arange(len(response))[:, None] == likeliest(response)
+    found = {MODEL: response, "most probable class": certain.astype(np.float64)}
+    return found | ({"prior": stages["prior"]} if "prior" in stages else {})
+
+
+def _of_decisions(
+    model: Model, rows: LabelledRows, truth: Array, chosen: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """The decisions' cost, and what each other way to decide would cost beyond that."""
     assert model.costs
-    costs, xp, response = model.costs, rows.xp, list(stages.values())[-1]
-    realised, everyone = costs.realised(truth, rows.costs), xp.arange(len(rows))
-    chosen = costs.decide(response, rows.costs)[0]
-    paid = realised[chosen, everyone]
-    beliefs = {
-        "most probable class": (xp.arange(len(response))[:, None] == likeliest(response)).astype(np.float64)
-    }
-    beliefs |= {"prior": stages["prior"]} if "prior" in stages else {}
+    realised, everyone = model.costs.realised(truth, rows.costs), rows.xp.arange(len(rows))
+    paid = realised[chosen[MODEL], everyone]
     return {
         "cost": moments(paid, rows.weight),
         "cost beyond of constants": moments(realised - paid, rows.weight),
-        "actions": histogram(chosen, rows.weight * truth, len(costs.actions)).T,
+        "actions": histogram(chosen[MODEL], rows.weight * truth, len(model.costs.actions)).T,
         **{
-            f"cost beyond of {name}": moments(
-                realised[costs.decide(belief, rows.costs)[0], everyone] - paid, rows.weight
-            )
-            for name, belief in beliefs.items()
+            f"cost beyond of {name}": moments(realised[own, everyone] - paid, rows.weight)
+            for name, own in chosen.items()
+            if name != MODEL
         },
     }
+
+
+def of_decisions(model: Model, rows: LabelledRows, chosen: Mapping[str, Array]) -> Tally:
+    """The cost of the model's actions, and what each other way to decide would cost beyond that."""
+    return Tally(all_to_host(_of_decisions(model, rows, priors.observed(rows, model.loss), chosen)))
+
+
+def segments(labels: list[Any], places: np.ndarray) -> Iterator[tuple[Any, np.ndarray]]:
+    """The rows of each label that has any."""
+    order, counts = np.argsort(places, kind="stable"), np.bincount(places, minlength=len(labels))
+    return (
+        (label, own)
+        for label, own in zip(labels, np.split(order, counts.cumsum()[:-1]), strict=True)
+        if len(own)
+    )
 
 
 def of(model: Model, rows: LabelledRows, stages: Mapping[str, Array], detail: Detail = WHOLE) -> Tally:
@@ -156,8 +172,9 @@ def of(model: Model, rows: LabelledRows, stages: Mapping[str, Array], detail: De
             _even_bins(said, bins=EVEN_BINS), _gap_terms(weight, said, happened), EVEN_BINS
         )
         sums["ranks"] = _ranks(response, truth, weight, loss.outputs, detail)
-    if model.costs:
-        sums |= _of_costs(model, rows, truth, stages)
+    if model.costs and not model.limited:
+        chosen = {name: model.costs.decide(own, rows.costs)[0] for name, own in beliefs(stages).items()}
+        sums |= _of_decisions(model, rows, truth, chosen)
     if drawn and model.prior.beliefs:
         extent = rows.xp.exp(rows.log_exposure.sum(axis=0, keepdims=True, dtype=np.float64))
         terms = rows.xp.concatenate([1 / weight[None], extent, truth, response])

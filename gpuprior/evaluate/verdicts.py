@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuprior.evaluate import reliability
-from gpuprior.evaluate.metrics import Estimate, effective_rows, mean, total
+from gpuprior.evaluate.metrics import Estimate, best_constant, effective_rows, mean, total
 from gpuprior.forest.moves import Link
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.tally import Tally
@@ -132,14 +132,16 @@ def savings(sums: Tally, model: Model) -> Verdict:
     """Over the prior alone where there is one, since that is how decisions are made without the model."""
     if not model.costs:
         return verdict(None, "Savings are not checked: there are no costs.")
-    cost, constants = total(sums["cost"], sums).value, sums["cost beyond of constants"]
-    best = int(constants[0].argmin())
+    cost, best = total(sums["cost"], sums).value, best_constant(sums, model)
     rivals = (
         {"deciding by the prior alone": sums["cost beyond of prior"]}
         if "cost beyond of prior" in sums
         else {}
     )
-    rivals[f'always choosing "{model.costs.actions[best]}"'] = constants[:, best]
+    if any(own.action == model.costs.actions[best] for own in model.costs.limits):
+        rivals["going by the most probable class"] = sums["cost beyond of most probable class"]
+    else:
+        rivals[f'always choosing "{model.costs.actions[best]}"'] = sums["cost beyond of constants"][:, best]
     judged = {}
     for name, beyond in rivals.items():
         saved = total(beyond, sums)
@@ -177,3 +179,11 @@ def against(sums: Tally, paired: Tally | None, model: Model, name: str) -> Verdi
         None: f"There is too little evidence to tell whether the model beats {name}",
     }[good]
     return verdict(good, f"{opening}: {text}.")
+
+
+def with_rival_broken(found: dict[str, Verdict], name: str, how: str) -> dict[str, Verdict]:
+    shifted = found["shift"]
+    return found | {
+        "shift": verdict(False, f"{shifted['text']} {how}" if shifted["good"] is False else how),
+        "against": verdict(None, f"The comparison with {name} is void. {how}"),
+    }

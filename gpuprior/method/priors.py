@@ -153,6 +153,16 @@ class FittedPrior:
     def full_margin(self, rows: Rows) -> Array:
         return self.margin(rows) + rows.xp.zeros(len(rows))
 
+    def mean(self, rows: Rows, weight: np.ndarray | None = None) -> tuple[float, ...]:
+        """The mean margin of some rows on the host, leaving out any of no exposure."""
+        margin = self.full_margin(rows)
+        weight = np.isfinite(margin[0]) * (1.0 if weight is None else weight)
+        return (
+            tuple(np.average(np.nan_to_num(margin, neginf=0), 1, weight).tolist())
+            if weight.any()
+            else self.base
+        )
+
     @property
     def base_alone(self) -> "FittedPrior":
         """The base rate, per unit of exposure where there is one."""

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from gpuprior.runtime.device import Array, all_to_host, namespace
+from gpuprior.runtime.device import Array, Device, all_to_host, move, namespace
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +23,9 @@ class Rows:
         return self.matrix.shape[1]
 
     def __sizeof__(self) -> int:
-        return sum(array.nbytes for array in self._arrays().values())
+        return sum(array.nbytes for array in self.arrays().values())
 
-    def _arrays(self) -> dict[str, Array]:
+    def arrays(self) -> dict[str, Array]:
         return {name: value for name, value in vars(self).items() if name != "sampling_offset"}
 
     @property
@@ -37,17 +37,29 @@ class Rows:
         """The same rows, cheap to copy."""
         return replace(self, matrix=self.matrix[:0].copy())
 
+    @property
+    def for_costs(self) -> Self:
+        """With nothing that only the trees and the prior read."""
+        none = self.matrix[:0].copy()
+        return replace(self, matrix=none, prior=none, log_exposure=none)
+
+    def moved(self, device: Device) -> Self:
+        return replace(self, **{name: move(array, device) for name, array in self.arrays().items()})
+
     def where(self, mask: Array) -> Self:
         return self if mask.all() else self.at(self.xp.flatnonzero(mask))
+
+    def within(self, span: slice) -> Self:
+        return replace(self, **{name: array[..., span] for name, array in self.arrays().items()})
 
     def at(self, places: Array) -> Self:
         def taken(array: Array) -> Array:  # `take` would first copy all of an array in any other order
             return array.take(places, axis=-1) if array.flags.c_contiguous else array.T.take(places, axis=0).T
 
-        return replace(self, **{name: taken(array) for name, array in self._arrays().items()})
+        return replace(self, **{name: taken(array) for name, array in self.arrays().items()})
 
     def on_host(self) -> Self:
-        return replace(self, **all_to_host(self._arrays()))
+        return replace(self, **all_to_host(self.arrays()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +99,6 @@ def concatenate(parts: Sequence[R]) -> R:
         return first
     joined = {
         name: first.xp.concatenate([getattr(part, name) for part in parts], axis=-1)
-        for name in first._arrays()
+        for name in first.arrays()
     }
     return replace(first, **joined)

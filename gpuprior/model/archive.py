@@ -132,6 +132,7 @@ def _check(model: Model) -> None:
         prior.sign,
         model.loss.dispersion,
         *prior.base,
+        *model.mean_prior,
         *prior.intercept,
         *(own.origin for own in model.schema.features),
         *(own.robust_sd for own in model.profiles),
@@ -171,6 +172,8 @@ def _check(model: Model) -> None:
         and all(belief.conditions and len(belief.stated) == max(1, classes) for belief in prior.beliefs),
         "costs": not model.costs
         or (0 < len(cells) == len(model.costs.actions) and all(len(row) == classes for row in cells)),
+        "limits": not model.costs or model.costs == model.costs.with_limits(model.costs.limits),
+        "prior's means": len(model.mean_prior) in (0, outputs),
         "labels": all(
             len(set(map(type, labels))) <= 1
             for labels in (model.target.classes, model.costs.actions if model.costs else ())

@@ -73,6 +73,8 @@ def describe(model: Model) -> dict[str, Any]:
         "costs": {str(action): by_class(row) for action, row in zip(costs.actions, costs.cells, strict=True)}
         if costs
         else None,
+        "limits": list(map(str, costs.limits)) if costs else [],
+        "reasons": json.loads(json.dumps(asdict(model.reasons), default=str)) if model.reasons else None,
         "held_out_loss": history.held_out,
         "settings": json.loads(json.dumps(history.settings, default=str)),
         "recalibrations": [asdict(own) for own in history.recalibrations],

@@ -12,11 +12,12 @@ from gpuprior.data.conventions import Convention
 from gpuprior.data.profile import Profile
 from gpuprior.data.schema import Feature, Schema
 from gpuprior.data.target import Target
-from gpuprior.method.costs import CostTable
+from gpuprior.method.costs import CostTable, Limit
 from gpuprior.method.densities import Density
 from gpuprior.method.drift import Distribution
 from gpuprior.method.losses import Loss
 from gpuprior.method.priors import FittedPrior
+from gpuprior.method.reasons import Reasons
 from gpuprior.method.rules import Belief, Condition
 from gpuprior.method.variants import Variants
 from gpuprior.model.fitted import History, Imported, Model, Recalibration
@@ -127,9 +128,26 @@ class _Variants(_Part):
     noise: tuple[_Numbers, ...]
 
 
+class _Limit(_Part):
+    action: _Label
+    max_share: float | None
+    max_rows: int | None
+    budget: float | None
+    spend: float | str | None
+    per: str | None
+
+
+class _Reasons(_Part):
+    count: int
+    groups: dict[str, tuple[_Label, ...]] | None
+    only: tuple[_Label, ...] | None
+    positive: _Label | None
+
+
 class _Costs(_Part):
     actions: tuple[_Label, ...]
     cells: tuple[tuple[float | str, ...], ...]
+    limits: tuple[_Limit, ...]
 
 
 class _Recalibration(_Part):
@@ -170,6 +188,8 @@ class Document(_Part):
     weight: str | None
     history: _History
     imported: _Imported | None
+    reasons: _Reasons | None
+    mean_prior: _Numbers
 
 
 _CLASSES: dict[type, Any] = {
@@ -185,6 +205,8 @@ _CLASSES: dict[type, Any] = {
     _Profile: Profile,
     _Distribution: Distribution,
     _Variants: Variants,
+    _Limit: Limit,
+    _Reasons: Reasons,
     _Costs: CostTable,
     _Recalibration: Recalibration,
     _History: History,

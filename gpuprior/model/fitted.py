@@ -1,6 +1,6 @@
 """The fitted model: everything that takes a table to a response."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -18,12 +18,13 @@ from gpuprior.forest.nodes import Forest
 from gpuprior.method import costs as cost_tables
 from gpuprior.method import densities as density_features
 from gpuprior.method import variants as nearby
-from gpuprior.method.costs import Costs, CostTable
+from gpuprior.method.costs import Costs, CostTable, Limit
 from gpuprior.method.decisions import Decisions
 from gpuprior.method.densities import Density
 from gpuprior.method.drift import Distribution
 from gpuprior.method.losses import Loss
 from gpuprior.method.priors import FittedPrior
+from gpuprior.method.reasons import Reasons, Wording
 from gpuprior.method.rows import Rows
 from gpuprior.method.variants import Variants
 from gpuprior.runtime.device import Array, Device, move
@@ -79,6 +80,8 @@ class Model:
     weight: str | None = None
     history: History = field(default_factory=History)
     imported: Imported | None = None
+    reasons: Reasons | None = None
+    mean_prior: tuple[float, ...] = ()  # the prior's mean margin in training, where that is known
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -90,7 +93,26 @@ class Model:
 
     @cached_property
     def needs_to_decide(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*self.needs, *(self.costs.needs if self.costs else ()))))
+        costs = self.costs or CostTable((), ())
+        return tuple(dict.fromkeys((*self.needs, *costs.needs, *filter(None, [costs.per]))))
+
+    @property
+    def limited(self) -> bool:
+        """Whether a row's decision depends on the other rows."""
+        return bool(self.costs and self.costs.limits)
+
+    @cached_property
+    def contributors(self) -> tuple[str, ...]:
+        """What its score is shared among."""
+        others = ["prior"] * bool(self.prior.needs) + ["variants"] * bool(self.variants)
+        return *self.schema.names, *(f"({name})" if name in self.schema.names else name for name in others)
+
+    @cached_property
+    def wording(self) -> Wording:
+        names = self.contributors[: -1 if self.variants else None]
+        return Wording.of(
+            self.reasons or Reasons(), names, self.target, Decisions(self.target, self.costs).outcomes
+        )
 
     @property
     def decisions(self) -> Decisions:
@@ -155,7 +177,8 @@ class Model:
     def with_names(self, new: Mapping[str, str]) -> "Model":
         """A model that went by position, with the names of a table's columns."""
         features = tuple(replace(own, name=new[own.name]) for own in self.schema.features)
-        settings = dict(self.history.settings)
+        settings, listed = dict(self.history.settings), (self.reasons and self.reasons.groups) or {}
+        groups = {label: [new.get(str(name), name) for name in own] for label, own in listed.items()}
         if signs := (settings.get("xgb_params") or {}).get("monotone_constraints"):
             settings["xgb_params"] = {
                 "monotone_constraints": {new[name]: sign for name, sign in signs.items()}
@@ -167,10 +190,37 @@ class Model:
             costs=self.costs and self.costs.with_names(new),
             distributions=tuple(replace(own, name=new.get(own.name, own.name)) for own in self.distributions),
             history=replace(self.history, settings=settings),
+            reasons=self.reasons and replace(self.reasons, groups=groups),
         )
 
-    def with_costs(self, costs: Costs | None) -> "Model":
-        return self if costs is None else replace(self, costs=cost_tables.resolve(costs, self.target))
+    def with_costs(self, costs: Costs | None, limits: Sequence[Limit] | None = None) -> "Model":
+        """Either takes the place of the model's own, and leaves the other as it is."""
+        table = self.costs if costs is None else cost_tables.resolve(costs, self.target)
+        if table is None and limits:
+            raise InputError("Limits are on the actions of costs, but this model has none. Give it costs.")
+        if table is None or (costs is None and limits is None):
+            return self
+        kept = self.costs.limits if self.costs else ()
+        return replace(self, costs=table.with_limits(kept if limits is None else limits))
+
+    def with_costs_among(self, names: Callable[[], Sequence[str]]) -> "Model":
+        """For a table whose `names` may include one that looks like a cost's formula."""
+        costs = self.costs.among(names()) if self.costs and self.costs.has_formulas else self.costs
+        return self if costs == self.costs else replace(self, costs=costs)
+
+    def with_reasons(self, reasons: Reasons | int | None) -> "Model":
+        """A count alone keeps the model's own groups. They are checked at once."""
+        if reasons is None:
+            return self
+        model = replace(
+            self,
+            reasons=reasons
+            if isinstance(reasons, Reasons)
+            else replace(self.reasons or Reasons(), count=reasons),
+        )
+        if model.reasons and model.reasons.count:
+            _ = model.wording
+        return model
 
     def with_variants(self, count: int | None) -> "Model":
         if count is None or count == (len(self.variants.noise) if self.variants else 0):

@@ -13,7 +13,6 @@ from gpuprior.data.dataset import Dataset, Labelling, Rename
 from gpuprior.data.table import Table, per_row
 from gpuprior.errors import InputError
 from gpuprior.method import sampling
-from gpuprior.method.priors import FittedPrior
 from gpuprior.method.rows import LabelledRows
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.device import Array, Device, move, to_host
@@ -31,7 +30,11 @@ def columns_for(model: Model, data: Dataset, more: tuple[str, ...] = ()) -> tupl
     schema, named, columns = (
         model.schema,
         data.named,
-        tuple(dict.fromkeys((*model.needs_to_decide, *data.labelling.names, *more))),
+        tuple(
+            dict.fromkeys(
+                (*model.needs, *(model.costs.needs if model.costs else ()), *data.labelling.names, *more)
+            )
+        ),
     )
     return lambda names, source: schema.align(names, named, columns, source), columns
 
@@ -68,19 +71,22 @@ def is_sample(model: Model, data: Dataset, rename: Rename) -> bool:
     return sampling.infer(parts.sum(evidence), model.prior, data.name)
 
 
-def base_rate(model: Model, data: Dataset, rename: Rename) -> FittedPrior:
-    """That of these rows. What an imported model starts from may be any number, 0.5 say."""
+def recentred(model: Model, data: Dataset, rename: Rename) -> Model:
+    """With these rows' base rate and spread to judge it by. An imported model has no record of its own."""
     labelling, prior, loss = data.labelling, model.prior.base_alone, model.loss
 
     def sums(table: Table) -> np.ndarray:
         target, weight = model.target.encode(table, labelling.target), table.weights(labelling.weight)
         extent = table.finite(prior.exposure, "exposure", least=0) if prior.exposure else 1.0
-        return np.append(to_host((loss.dense(target) * weight).sum(axis=1)), float((weight * extent).sum()))
+        others = (float((weight * own).sum()) for own in ((target - prior.base[0]) ** 2, extent))
+        return np.append(to_host((loss.dense(target) * weight).sum(axis=1)), list(others))
 
     columns = (*labelling.names, *prior.needs)
     parts = data.streamed(rename, columns, Batching("cpu", len(columns), model.response_bytes))
-    total = parts.sum(lambda tables: np.sum(list(map(sums, tables)), axis=0))
-    return replace(prior, base=tuple(loss.margin(total[:-1] / (total[-1] or 1)).tolist()))
+    *totals, squares, extent = parts.sum(lambda tables: np.sum(list(map(sums, tables)), axis=0))
+    base, spread = loss.margin(np.array(totals) / (extent or 1)), float(squares / (extent or 1)) or 1.0
+    loss = replace(loss, dispersion=spread) if loss.task == "regression" else loss
+    return replace(model, prior=replace(model.prior, base=tuple(base.tolist())), loss=loss)
 
 
 def encode(model: Model, table: Table, labelling: Labelling, device: Device) -> Encoded:

@@ -3,11 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
+from gpuprior.method.formulas import naming
+
 Plain = dict[str, Any]
 
 
 def _renamed(table: Plain, **new_names: str) -> Plain:
     return {new_names.get(key, key): value for key, value in dict(table).items()}
+
+
+def _with_columns_named(costs: Plain) -> Plain:
+    """Text was always a column's name, even if it now reads as a formula."""
+    cells = [[naming(own) if isinstance(own, str) else own for own in row] for row in costs["cells"]]
+    return costs | {"cells": cells, "limits": []}
 
 
 def _from_1(document: Plain) -> Plain:
@@ -22,6 +30,9 @@ def _from_1(document: Plain) -> Plain:
         "distributions": [],
         "prior": _renamed(document["prior"]) | {"base_known": True},
         "imported": None,
+        "reasons": None,
+        "mean_prior": [],
+        "costs": document["costs"] and _with_columns_named(_renamed(document["costs"])),
     }
 
 

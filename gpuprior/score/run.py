@@ -16,15 +16,15 @@ from gpuprior.errors import CheckError, InputError, ResourceError
 from gpuprior.files import writers
 from gpuprior.files.folder import SUCCESS, SUMMARY, Folder
 from gpuprior.files.location import Location, protect
-from gpuprior.files.sources import Piece, Source
+from gpuprior.files.sources import Source
 from gpuprior.model import archive
-from gpuprior.model.fitted import Model
-from gpuprior.model.watch import refuse_broken, shift_verdict
+from gpuprior.model.watch import Observed, refuse_broken, shift_verdict
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import Device
 from gpuprior.runtime.partitions import Runner
 from gpuprior.score.counts import Counts
-from gpuprior.score.scorer import Scorer, scorer_for
+from gpuprior.score.output import Output
+from gpuprior.score.scorer import Scorer, Work, scorer_for
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def _as_begun(source: Source, where: Location) -> Source:
 
 
 def score(
-    model: Model,
+    output: Output,
     source: Source,
     out: Location,
     runner: Runner,
@@ -124,24 +124,25 @@ def score(
     in_parts = runner.remote or not is_file(out)
     if in_parts and not overwrite:
         source = _as_begun(source, _parts_of(out))
-    scorer, source = scorer_for(model, source, keep, device)
+    model = output.model.with_costs_among(lambda: source.names)
+    scorer, source = scorer_for(replace(output, model=model), source, keep, device)
     recipe = _recipe(scorer, source)
     read = tuple(own.name for own in scorer.watch.columns[:-1])
     allowed = match_names(tuple(name.strip() for name in allow), read)
     require([*read, *model.needs], allowed, "The model", ", which is to be allowed")
 
-    def verified(counts: Counts) -> Counts:
+    def verify(columns: Observed) -> None:
         source.check_unchanged()
-        if source.rows not in (None, counts.rows):
+        if source.rows not in (None, columns.rows):
             raise InputError(
-                f"{source.where} is damaged: {counts.rows:,} of its {source.rows:,} rows were read."
+                f"{source.where} is damaged: {columns.rows:,} of its {source.rows:,} rows were read."
             )
-        refuse_broken(scorer.watch.broken(counts.columns), allowed, source.where, "its scores are not kept")
-        return counts
+        refuse_broken(scorer.watch.broken(columns), allowed, source.where, "its scores are not kept")
 
-    def summarise(counts: Counts, reused: int) -> dict[str, Any]:
+    def summarise(counts: Counts, reused: int, account: dict[str, Any]) -> dict[str, Any]:
         seconds = time.perf_counter() - began
         summary = _summary(scorer, source, recipe, counts) | {
+            **account,
             "output": out.public,
             "device": device,
             "runner": str(runner),
@@ -152,42 +153,64 @@ def score(
         summary_of(out).write(json.dumps(summary, indent=2).encode())
         return summary
 
-    with _claimed(out, overwrite=overwrite) as still_ours:
+    def attempt(still_ours: Callable[[], None]) -> dict[str, Any]:
+        partitions = (
+            source.partitions(wanted=PARTS, least_rows=LEAST_PART_ROWS) if in_parts else [source.files]
+        )
+        counted = _unheeded if model.limited else advance
+        if model.limited:
+            from gpuprior.score import limited
+
+            work = limited.allocate(scorer, partitions, runner, advance, verify)
+        else:
+            work = Work.of(scorer, partitions, runner)
         if not in_parts:
-            batches = scorer.scored(source.files)
-            return summarise(_write_file(out, scorer.schema, batches, advance, still_ours, verified), 0)
-        partitions = source.partitions(wanted=PARTS, least_rows=LEAST_PART_ROWS)
+            batches = work.parts([True]).sum(lambda own: work.scored(own[1]))
+            counts = _write_file(out, scorer.schema, batches, counted, still_ours, verify)
+            return summarise(counts, 0, work.account)
         folder = Folder(_parts_of(out), recipe, len(partitions))
         with folder.claimed(overwrite=overwrite):
-            parts, reused = _complete(folder, scorer, partitions, runner, advance)
+            parts, reused = _complete(folder, scorer.schema, work, counted)
             try:
-                counts = verified(reduce(add, parts))
+                verify((counts := reduce(add, parts)).columns)
             except CheckError:
                 folder.withdraw()
                 raise
             if is_file(out):
-                counts = _write_file(
-                    out, scorer.schema, _read_parts(folder, parts), lambda rows: None, still_ours
-                )
+                counts = _write_file(out, scorer.schema, _read_parts(folder, parts), _unheeded, still_ours)
                 folder.discard()
-                return summarise(counts, reused)
-            summary = summarise(counts, reused)
+                return summarise(counts, reused, work.account)
+            summary = summarise(counts, reused, work.account)
             folder.close()
             return summary
 
+    with _claimed(out, overwrite=overwrite) as still_ours:
+        # Rows that were set aside for limits are lost with their worker.
+        return runner.retrying(lambda: attempt(still_ours)) if model.limited else attempt(still_ours)
 
-def _complete(
-    folder: Folder, scorer: Scorer, partitions: list[list[Piece]], runner: Runner, advance: Advance
-) -> tuple[list[Counts], int]:
+
+def _unheeded(_: Any, /) -> None:
+    pass
+
+
+def _complete(folder: Folder, schema: Any, work: Work, advance: Advance) -> tuple[list[Counts], int]:
     """Score the parts that are missing. Returns every part's counts, and the rows that were there."""
-    folder.remove_damaged(scorer.schema)
-    done = folder.finished_parts()
+
+    def finished() -> dict[int, dict[str, Any]]:
+        return {
+            number: own
+            for number, own in folder.finished_parts().items()
+            if own["actions"] == work.digests[number]
+        }
+
+    folder.remove_damaged(schema)
+    done = finished()
     reused = sum(counts["rows"] for counts in done.values())
     advance(reused)
-    if missing := [(number, pieces) for number, pieces in enumerate(partitions) if number not in done]:
+    if len(done) < folder.parts:
         (folder.where / SUCCESS).remove()
-        _write_parts(folder, scorer, missing, runner, advance)
-        done = folder.finished_parts()
+        _write_parts(folder, schema, work, [number not in done for number in range(folder.parts)], advance)
+        done = finished()
     elif folder.closed:
         log.warning("%s is already finished. Pass --overwrite to score it again.", folder.where)
     if lost := folder.parts - len(done):
@@ -196,16 +219,22 @@ def _complete(
 
 
 def _recipe(scorer: Scorer, source: Source) -> dict[str, str]:
-    model = scorer.model
+    model, reference = scorer.model, scorer.output.reference
     parts = {
         "costs": model.costs,
         "variants": model.variants,
+        "set of output columns": (model.reasons, scorer.output.names),
+        "reference": reference and [sha256(own.tobytes()).digest() for own in reference.arrays().values()],
         "input": [(piece.file.identity, piece.stamp, piece.dialect) for piece in source.files],
         "set of kept columns": scorer.schema.names[: len(scorer.kept)],
     }
     digests = {what: sha256(repr(value).encode()).hexdigest() for what, value in parts.items()}
     pinned = {} if source.version is None else {VERSION: str(source.version)}
-    return {"model": archive.identity(replace(model, costs=None, variants=None)), **digests, **pinned}
+    return {
+        "model": archive.identity(replace(model, costs=None, variants=None, reasons=None)),
+        **digests,
+        **pinned,
+    }
 
 
 def _write_file(
@@ -214,10 +243,12 @@ def _write_file(
     batches: Iterable[tuple[Any, Counts | None]],
     advance: Advance,
     still_ours: Callable[[], None],
-    verified: Callable[[Counts], Counts] = lambda counts: counts,
+    verify: Callable[[Observed], None] = _unheeded,
 ) -> Counts:
     def copy(batches: Iterable[tuple[Any, Counts | None]], write: Callable[[Any], Any]) -> Counts:
-        return verified(_drain(batches, write, advance))
+        counts = _drain(batches, write, advance)
+        verify(counts.columns)
+        return counts
 
     def as_text(batch: tuple[Any, Counts | None]) -> tuple[Any, Counts | None]:
         text, escaped = writers.as_csv(batch[0])
@@ -246,22 +277,20 @@ def _drain(
     return reduce(add, written())
 
 
-def _write_parts(
-    folder: Folder, scorer: Scorer, missing: list[tuple[int, list[Piece]]], runner: Runner, advance: Advance
-) -> None:
-    each_batch = (lambda rows: None) if runner.remote else advance
+def _write_parts(folder: Folder, schema: Any, work: Work, missing: list[bool], advance: Advance) -> None:
+    parts, scored, digests = work.parts(missing), work.scored, work.digests
+    each_batch = _unheeded if parts.remote else advance
 
-    def write(partition: tuple[int, list[Piece]]) -> int:
-        number, pieces = partition
+    def write(part: tuple[int, Any]) -> int:
+        number, batches = part[0], scored(part[1])
         return folder.write_part(
             number,
-            scorer.schema,
-            lambda writer: _drain(scorer.scored(pieces), writer.write, each_batch).to_json(),
+            schema,
+            lambda writer: _drain(batches, writer.write, each_batch).to_json() | {"actions": digests[number]},
         )
 
-    for rows in runner.distribute(missing).results(write):
-        if runner.remote:
-            advance(rows)
+    for rows in parts.results(write):
+        advance(rows * parts.remote)
 
 
 def _read_parts(folder: Folder, counts: list[Counts]) -> Iterator[tuple[Any, Counts | None]]:
@@ -273,7 +302,7 @@ def _read_parts(folder: Folder, counts: list[Counts]) -> Iterator[tuple[Any, Cou
 
 def _summary(scorer: Scorer, source: Source, recipe: dict[str, str], counts: Counts) -> dict[str, Any]:
     model = scorer.model
-    choices = next(reversed(model.decisions.labels.values()), ())
+    choices = model.decisions.outcomes
     columns = scorer.watch.describe(counts.columns)
     unknown = counts.columns.columns[len(model.schema.features)].counts[-1] if model.prior.columns else 0
     return {

@@ -1,9 +1,10 @@
 """Files in, scored Arrow tables out, a batch at a time."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from itertools import compress
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,35 +14,60 @@ from gpuprior.data.frames import to_arrow
 from gpuprior.data.table import Table, match_names, require
 from gpuprior.errors import InputError, quoted
 from gpuprior.files.sources import Piece, Reading, Source
+from gpuprior.method.rows import Rows, concatenate
 from gpuprior.model.fitted import Model
-from gpuprior.model.watch import Watch
-from gpuprior.runtime.device import Device, all_to_host
+from gpuprior.model.watch import Observed, Watch
+from gpuprior.runtime.device import Array, Device, all_to_host, move, to_host
+from gpuprior.runtime.partitions import Partitions, Runner
 from gpuprior.score.counts import Counts
+from gpuprior.score.memory import encoded
+from gpuprior.score.output import Output
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Walked:
+    """A batch that has been through the trees."""
+
+    kept: list[Any]
+    rows: Rows
+    response: Array
+    columns: Observed
+    chosen: Array = None  # each row's action, where limits have settled that
+
+    def on_host(self, *, features: bool) -> "Walked":
+        rows = self.rows if features else self.rows.for_costs
+        return replace(self, rows=rows.on_host(), response=to_host(self.response))
+
+    def moved(self, device: Device) -> "Walked":
+        return replace(
+            self,
+            rows=self.rows.moved(device),
+            response=move(self.response, device),
+            chosen=move(self.chosen, device),
+        )
 
 
 @dataclass(frozen=True)
 class Scorer:
     """Takes tables to scored Arrow tables. This is what goes to each worker."""
 
-    model: Model
+    output: Output
     device: Device
     kept: tuple[str, ...]  # under the names that the tables give them
     schema: Any  # of the output: the kept columns, then the results
+
+    @property
+    def model(self) -> Model:
+        return self.output.model
 
     @cached_property
     def watch(self) -> Watch:
         return Watch(self.model)
 
-    def _score(self, table: Table) -> tuple[Any, Counts]:
-        model = self.model
-        rows, unseen = model.encode(table, self.device, costs=True)
-        response, labels = model.respond(rows), model.decisions.labels
-        results = all_to_host(model.decisions.of(response, rows.costs))
-        outcomes = [np.bincount(results[name], minlength=len(own)) for name, own in list(labels.items())[-1:]]
-        counts = Counts(
-            self.watch.observe(rows, response, unseen), outcomes[0] if outcomes else np.zeros(0, int)
-        )
-        scored = to_arrow(results, labels)
+    def walk(self, table: Table) -> Walked:
+        rows, unseen = self.model.encode(table, self.device, costs=True)
         try:
             kept = [
                 table.arrow(name).cast(field.type)
@@ -51,24 +77,59 @@ class Scorer:
             raise InputError(
                 f"{table.source}: a kept column does not fit the type that it has in the other files: {error}"
             ) from None
-        return pa.table([*kept, *scored.columns], schema=self.schema), counts
+        response = self.model.respond(rows)
+        return Walked(kept, rows, response, self.watch.observe(rows, response, unseen))
+
+    def finish(self, walked: Walked) -> tuple[Any, Counts]:
+        results, decisions = (
+            all_to_host(self.output.of(walked.rows, walked.response, walked.chosen)),
+            self.model.decisions,
+        )
+        outcomes = (
+            np.bincount(results[decisions.outcome], minlength=len(decisions.outcomes))
+            if decisions.outcomes
+            else np.zeros(0, int)
+        )
+        scored = to_arrow(results, self.output.labels)
+        return pa.table([*walked.kept, *scored.columns], schema=self.schema), Counts(walked.columns, outcomes)
+
+    def each(self, work: Callable[[Table], R], pieces: list[Piece]) -> Iterator[R]:
+        """Reading, the work and the caller's writing overlap, where there are threads to spare."""
+        columns = tuple(dict.fromkeys((*self.model.needs_to_decide, *self.kept)))
+        batching = Batching(self.device, len(columns), self.output.row_bytes)
+        return batching.each(work, Reading(pieces, columns, batching))
 
     def scored(self, pieces: list[Piece]) -> Iterator[tuple[Any, Counts]]:
-        """Reading, scoring and the caller's writing overlap, where there are threads to spare."""
-        columns = tuple(dict.fromkeys((*self.model.needs_to_decide, *self.kept)))
-        batching = Batching(self.device, len(columns), self.model.row_bytes)
-        return batching.each(self._score, Reading(pieces, columns, batching))
+        return self.each(lambda table: self.finish(self.walk(table)), pieces)
 
 
-def scorer_for(model: Model, source: Source, keep: Sequence[str], device: Device) -> tuple[Scorer, Source]:
+@dataclass(frozen=True)
+class Work:
+    """A run's partitions, and how each is scored."""
+
+    parts: Callable[[list[bool]], Partitions[tuple[int, Any]]]  # those that are wanted, with their numbers
+    scored: Callable[[Any], Iterator[tuple[Any, Counts]]]
+    digests: list[str]  # of each one's actions, where other rows had a say in those
+    account: dict[str, Any]  # of the limits
+
+    @classmethod
+    def of(cls, scorer: Scorer, partitions: list[list[Piece]], runner: Runner) -> "Work":
+        def parts(wanted: list[bool]) -> Partitions[tuple[int, Any]]:
+            return runner.distribute(list(compress(enumerate(partitions), wanted)))
+
+        return cls(parts, scorer.scored, [""] * len(partitions), {})
+
+
+def scorer_for(output: Output, source: Source, keep: Sequence[str], device: Device) -> tuple[Scorer, Source]:
     """Check every file's header, and respell its names as the model does."""
+    model = output.model
     first, needs = source.files[0], model.needs_to_decide
     keep = list(dict.fromkeys(name.strip() for name in keep))
     asked = match_names(first.names, tuple(keep))
     require(asked, keep, str(first.file), ", which is to be kept")
     places = [asked.index(name) for name in keep]
     spelt = [first.names[at] for at in places]
-    results = {name.casefold() for name in model.decisions.names}
+    results = {name.casefold() for name in output.names}
     if clashes := [name for name in spelt if name.casefold() in results]:
         raise InputError(
             f"The kept column {quoted(clashes)} is named like an output column. Rename it, or do not keep it."
@@ -81,11 +142,17 @@ def scorer_for(model: Model, source: Source, keep: Sequence[str], device: Device
     def rename(names: tuple[str, ...], file: str) -> tuple[str, ...]:
         return model.schema.align(names, True, needs + kept, file)
 
-    source = source.renamed(rename)
-    labels = model.decisions.labels
+    source, labels = source.renamed(rename), output.labels
     fields = [field.with_name(name) for name, field in zip(spelt, source.schema(kept), strict=True)]
     fields += [
         pa.field(name, pa.array(labels[name]).type if name in labels else pa.float64())
-        for name in model.decisions.names
+        for name in output.names
     ]
-    return Scorer(model, device, kept, pa.schema(fields)), source
+    return Scorer(output, device, kept, pa.schema(fields)), source
+
+
+def reference_rows(model: Model, source: Source) -> Rows:
+    """All of them, on the host."""
+    source = source.renamed(lambda names, file: model.schema.align(names, True, model.needs, file))
+    tables = Reading(source.files, model.needs, Batching("cpu", len(model.needs)))
+    return concatenate([encoded(model, table) for table in tables])

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuprior.method import sampling
 from gpuprior.method.drift import Distribution
 from gpuprior.method.rows import LabelledRows
 from gpuprior.model.fitted import Model
@@ -30,7 +31,13 @@ def recorded(model: Model, parts: Partitions[LabelledRows]) -> Model:
         replace(own, shares=tuple((seen.counts / seen.counts.sum()).tolist()), rows=len(sample))
         for own, seen in zip(bins, observed.columns, strict=True)
     )
-    return replace(model, distributions=tuple(kept.get((own.name, own.role), own) for own in filled))
+    population = sampling.as_population(sample)
+    return replace(
+        model,
+        distributions=tuple(kept.get((own.name, own.role), own) for own in filled),
+        mean_prior=model.mean_prior
+        or (model.prior.mean(population, population.weight) if model.prior.needs else ()),
+    )
 
 
 def broken(model: Model, parts: Partitions[Any]) -> list[tuple[str, str]]:

@@ -30,6 +30,8 @@ def train(
 ) -> Trained:
     """Grow trees, with the best settings of any `grid`; or else calibrate those of `start`."""
 
+    roles = replace(roles, names=data.names)
+
     def prepared() -> Prepared:
         if start:
             solvers.check(settings.solver, start.loss, device)

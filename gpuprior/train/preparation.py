@@ -61,7 +61,9 @@ def untrained(data: Dataset, roles: Roles, settings: Settings) -> tuple[Model, T
     tables = read(data, tuple(dict.fromkeys([*candidates, *roles.reserved, *roles.tested])))
     if not tables.sum(lambda own: sum(map(len, own))):
         raise InputError(f"{data.name} has no rows to train on (0 samples).")
-    if roles.features is None and (reserved := [name for name in roles.reserved if name not in apart]):
+    if roles.features is None and (
+        reserved := [name for name in roles.reserved if name not in (*apart, *roles.include)]
+    ):
         log.info("Left out of the features, as weight, group, prior or cost: %s.", quoted(reserved))
     if task != "classification" and roles.positive is not None:
         raise InputError(f'positive is for classification, but the task is "{task}".')
@@ -69,7 +71,9 @@ def untrained(data: Dataset, roles: Roles, settings: Settings) -> tuple[Model, T
     if task == "classification":
         target = learn_classes(tables, labelling.target, roles.positive)
     insisted = (
-        candidates if roles.features is not None or not data.named else [*roles.densities, *roles.tested]
+        candidates
+        if roles.features is not None or not data.named
+        else [*roles.densities, *roles.tested, *roles.include]
     )
     features = learn_features(
         tables, candidates, categorical=roles.categorical, insisted=insisted, source=data.name
@@ -81,7 +85,10 @@ def untrained(data: Dataset, roles: Roles, settings: Settings) -> tuple[Model, T
     schema = Schema(features, tuple(name for name in names if name not in apart), data.named)
     forest = Forest.empty([feature.kind == "category" for feature in features], loss.outputs)
     prior = priors.resolve(roles.prior, schema, target, loss)
-    return Model(schema, target, loss, prior, forest, weight=labelling.weight).with_costs(roles.costs), tables
+    model = Model(schema, target, loss, prior, forest, weight=labelling.weight).with_costs(
+        roles.costs, roles.limits
+    )
+    return model.with_costs_among(lambda: names).with_reasons(roles.reasons), tables
 
 
 def prepare(model: Model, tables: Tables, roles: Roles, device: Device) -> Prepared:
@@ -98,7 +105,7 @@ def prepare(model: Model, tables: Tables, roles: Roles, device: Device) -> Prepa
 
 def for_calibration(model: Model, data: Dataset, roles: Roles, device: Device) -> Prepared:
     """An imported model learns its columns here. A trained one keeps what it knew."""
-    model = labelled.named_after(model, data)
+    model = labelled.named_after(model.with_costs_among(lambda: data.names), data)
     rows, unseen = _new_rows(model, data, device)
     model = model if model.profiles else _with_profiles(model, rows, unseen)
     return Prepared(_with_dispersion(model, rows), roles, device, rows)

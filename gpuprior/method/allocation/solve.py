@@ -1,0 +1,141 @@
+"""An allocation, with its prices and how far it can be from the best."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuprior.method.allocation import rounding
+from gpuprior.method.allocation.prices import Infeasible, Relaxed, Scale, bound, relax
+from gpuprior.method.allocation.problem import Problem
+
+SPARE = 1e-11  # of a budget, so that fractions keep within it in whatever order they are added
+SEARCHED_ROWS, SEARCHED_NODES = 2000, 20_000
+CURVE_ROWS = 1 << 14
+MULTIPLES = (0.0, 0.25, 0.5, 1.0, 1.5, 2.0, 4.0)
+
+
+class NotFound(Exception):
+    """Shared rows could keep the limits, but no way was found for whole ones."""
+
+
+class Solution(NamedTuple):
+    chosen: np.ndarray
+    cost: float
+    gap: float  # no allocation saves more than this
+    used: np.ndarray  # groups by limits
+    prices: np.ndarray  # likewise
+
+
+def solve(problem: Problem) -> Solution:
+    whole = [
+        at < 0 or np.array_equal(problem.spends[at], np.floor(problem.spends[at])) for at in problem.spend
+    ]
+    within = problem._replace(
+        allowed=np.where(whole, np.floor(problem.allowed), problem.allowed * (1 - SPARE))
+    )
+    if not problem.rows:
+        return Solution(np.empty(0, np.int16), 0.0, 0.0, 0 * problem.allowed, 0 * problem.allowed)
+    relaxed = relax(within)
+    prices = relaxed.mixture.best
+    chosen = _rounded(within, relaxed)
+    cost, used = problem.totals(chosen)
+    least = bound(problem._replace(allowed=np.where(whole, within.allowed, problem.allowed)), prices)
+    return Solution(chosen, cost, max(0.0, cost - least), used, prices)
+
+
+def fallbacks(problem: Problem) -> np.ndarray | None:
+    """Each row's best action among those that have no limit, if any has none."""
+    free = np.setdiff1d(np.arange(len(problem.cost)), problem.action).astype(np.int16)
+    return free[problem.cost[free].argmin(axis=0)] if len(free) else None
+
+
+def _rounded(problem: Problem, relaxed: Relaxed) -> np.ndarray:
+    chosen, rows, rest, mixture = relaxed
+    own = fallbacks(rest) if len(problem.action) == 1 else None  # for one limit, filling is ranking
+    if own is None:
+        own = rounding.follow(rest, mixture, Scale.of(problem).unit)
+        rounding.mend(rest, own, mixture.best)
+    rounding.fill(rest, own, mixture.best)
+    chosen[rows] = own
+    if (rounding.room_of(problem, chosen) < 0).any():
+        if not rounding.mend(problem, chosen, mixture.best):
+            _search(problem, chosen, mixture.best)
+        rounding.fill(problem, chosen, mixture.best)
+    return chosen
+
+
+def _search(problem: Problem, chosen: np.ndarray, prices: np.ndarray) -> None:
+    """Where every action has a limit, it may take a chain of moves to keep them all."""
+    from scipy import optimize, sparse
+
+    over = (rounding.room_of(problem, chosen) < 0)[:, problem.per].any(axis=1)
+    everyone = np.arange(problem.rows)
+    costs = np.sort(rounding.priced(problem, prices, everyone), axis=0)
+    rows = np.lexsort([costs[:2][-1] - costs[0], ~over[problem.groups(everyone)]])[:SEARCHED_ROWS]
+    chosen[rows] = -1
+    rest, (actions, count) = (
+        problem.of(rows, rounding.room_of(problem, chosen)),
+        (len(problem.cost), len(rows)),
+    )
+    places = np.arange(count)
+    limits = [
+        optimize.LinearConstraint(
+            sparse.coo_array(
+                (rest.uses(limit, places), (rest.groups(places) * rest.per[limit], action * count + places)),
+                (len(rest.allowed), actions * count),
+            ),
+            ub=rest.allowed[:, limit],
+        )
+        for limit, action in enumerate(rest.action)
+    ]
+    one_each = optimize.LinearConstraint(sparse.hstack([sparse.eye_array(count)] * actions), 1, 1)
+    found = optimize.milp(
+        rest.cost.ravel(),
+        integrality=1,
+        constraints=[one_each, *limits],
+        options={"node_limit": SEARCHED_NODES, "mip_rel_gap": 1e-3},
+    )
+    if found.x is not None:
+        chosen[rows] = found.x.reshape(actions, count).argmax(axis=0)
+    if found.status == 2 and count == problem.rows:
+        raise Infeasible(np.ones(prices.shape))
+    if found.x is None or (rounding.room_of(problem, chosen) < 0).any():
+        raise NotFound
+
+
+def by_rank(problem: Problem, ranks: dict[int, np.ndarray]) -> np.ndarray | None:
+    """The usual way: each limited action goes to the rows that would gain by it, highest rank first."""
+    if (chosen := fallbacks(problem)) is not None:
+        for action, rank in ranks.items():
+            rows = np.argsort(-rank, kind="stable")
+            rounding.move(problem, chosen, rows, np.full(len(rows), action))
+    return chosen
+
+
+def curves(problem: Problem, cost: float) -> list[dict[float, float]]:
+    """For each limit, the least cost at some multiples of it. Many rows are judged by a sample."""
+    rows = np.arange(problem.rows)
+    if problem.rows > CURVE_ROWS and len(problem.group):  # whole groups, as far as they fit
+        stride = max(1, min(problem.rows // CURVE_ROWS, len(problem.allowed) // 4))
+        rows = rows[problem.group % stride == 0]
+    few = problem.sample(rows[:: len(rows) // CURVE_ROWS | 1])
+
+    def least(limit: int, multiple: float) -> float | None:
+        scaled = few._replace(
+            allowed=few.allowed * np.where(np.arange(len(few.action)) == limit, multiple, 1)
+        )
+        try:
+            return bound(scaled, relax(scaled).mixture.best) * problem.rows / few.rows
+        except Infeasible:
+            return None
+
+    if not few.rows or (here := least(0, 1.0)) is None:
+        return [{1.0: cost} for _ in problem.action]
+    found = (
+        {own: here if own == 1 else least(limit, own) for own in MULTIPLES}
+        for limit in range(len(few.action))
+    )
+    return [
+        {multiple: cost + (value - here) for multiple, value in own.items() if value is not None}
+        for own in found
+    ]
