@@ -11,7 +11,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import choices, fitting, jobs, quality, scoring
+from benchmarks import allocating, choices, explaining, fitting, imports, jobs, quality, scoring
 from benchmarks.timing import Setup
 from gpuprior.cli.doctor import findings
 from gpuprior.runtime import device, threads
@@ -21,6 +21,10 @@ PARTS = {
     "variants": scoring.variants_and_costs,
     "inputs": scoring.inputs,
     "leaves": scoring.leaves,
+    "imports": imports.libraries,
+    "huge": imports.huge_trees,
+    "contributions": explaining.contributions,
+    "limits": allocating.allocations,
     "calibration": fitting.calibration,
     "fit": fitting.default_fit,
     "files": jobs.files,

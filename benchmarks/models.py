@@ -78,7 +78,7 @@ class Case:
         ]
 
 
-def _cached(setup, name, params, matrix, rounds):
+def cached(setup, name, params, matrix, rounds):
     path = setup.out / "forests" / f"{name} on {setup.device}.ubj"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -96,7 +96,7 @@ def synthetic_case(setup, name):
     params = {"objective": "binary:logistic", "base_score": 0.5, "max_depth": depth}
     return Case(
         name,
-        _cached(
+        cached(
             setup,
             name,
             params,
@@ -126,7 +126,7 @@ def real_case(setup, name):
     layout = {"feature_types": types, "enable_categorical": True, "max_bin": 254}
     return Case(
         name,
-        _cached(setup, name, objective | params, lambda: xgboost.QuantileDMatrix(codes, y, **layout), rounds),
+        cached(setup, name, objective | params, lambda: xgboost.QuantileDMatrix(codes, y, **layout), rounds),
         codes,
     )
 

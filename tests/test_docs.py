@@ -7,6 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import lightgbm
 import pandas as pd
 import pytest
 from loans import loans, succeed
@@ -34,6 +35,10 @@ def test_a_pages_commands_and_python_run(page, tmp_path, monkeypatch):
     for seed, name in enumerate(("loans", "held_out", "applications/today")):
         loans(1000, seed).to_parquet(f"{name}.parquet")
     Path("job.toml").write_text(blocks(REFERENCE, "toml")[0])
+    if "model.txt" in page.read_text():
+        rows = loans().astype({"area": "category"})
+        theirs = lightgbm.LGBMClassifier(n_estimators=10, verbose=-1)
+        theirs.fit(rows[["income", "age", "area"]], rows.outcome == "bad").booster_.save_model("model.txt")
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True)
         assert program in ("gpuprior", "pip", "make")

@@ -311,9 +311,9 @@ def connect(where: str, workers: int | None, timeout: float, *, dashboard: bool 
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"No Dask scheduler answered at {where} within {timeout:g} s: {error}") from None
         stack.callback(_close, client)
-        client.forward_logging("gpuprior", logging.WARNING)
         cluster = Cluster(client, timeout)
         cluster.workers = len(cluster._staffed(workers or 1))
+        cluster.watched(lambda: client.forward_logging("gpuprior", logging.WARNING), ())
         yield cluster
 
 

@@ -140,9 +140,9 @@ def test_what_matters_most_has_the_prior_and_puts_noise_last():
     noise = np.random.default_rng(0).normal(size=9000)
     model = PriorClassifier(prior=Prior(column="last_year"), positive="bad", drop=["amount"], device="cpu")
     found = (
-        model.fit(X.assign(noise=noise[:3000]), y).evaluate(NEW.assign(noise=noise[3000:]), NEW_Y).reliance
+        model.fit(X.assign(noise=noise[:3000]), y).evaluate(NEW.assign(noise=noise[3000:]), NEW_Y).importance
     )
-    assert (set(list(found)[:2]), list(found)[-1]) == ({"the prior", "income"}, "noise")
+    assert (set(list(found)[:2]), list(found)[-1]) == ({"prior", "income"}, "noise")
 
 
 def test_a_scheduler_can_fail_on_a_verdict(workspace):

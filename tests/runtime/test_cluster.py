@@ -313,7 +313,7 @@ def test_training_starts_again_when_a_worker_dies_in_boosting(client, workspace)
         "train", "job.toml", *(word for change in changes for word in ("--set", change)), *on(client)
     ).err
     watcher.join()
-    assert "training starts again" in notices
+    assert "the work starts again" in notices
     assert gpuprior.load("loans.gpuprior").evaluate(NEW, NEW_Y)["auc"] > 0.75
 
 
