@@ -63,7 +63,10 @@ def contributions(setup):
         yield Result("Contributions", name, len(X), "XGBoost", seconds, rival * len(X) / len(few), target)
         if name in models.SYNTHETIC and target > 10 and find_spec("woodelf"):
             theirs_seconds, answer = _once(partial(_woodelf, case.booster, X))
-            np.testing.assert_allclose(found.values, answer, atol=1e-4)
+            # It differs in a few rows in 100,000, so XGBoost judges those.
+            disputed = np.flatnonzero(abs(found.values - answer).max(axis=1) > 1e-4)
+            assert len(disputed) < len(X) / 1000
+            np.testing.assert_allclose(found.values[disputed], theirs(X[disputed])[:, 0, :-1], atol=1e-4)
             yield Result("Contributions", name, len(X), "WOODELF", seconds, theirs_seconds, 10)
         yield Result("Contributions, a first call", name, 5000, "XGBoost", first, rival * 5000 / len(few), 1)
         times, _ = race(setup, partial(model.explain, X[:1]), partial(theirs, X[:1]), seconds=0.5)

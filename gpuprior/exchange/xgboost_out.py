@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuprior.errors import InputError
 from gpuprior.files.location import Location
-from gpuprior.forest import xgb
+from gpuprior.forest import xgb_writer
 from gpuprior.model.fitted import Model
 
 
@@ -22,7 +22,7 @@ def column_names(model: Model) -> list[str]:
 def to_booster(model: Model, *, named: bool) -> Any:
     """Its `base_score` is the base rate; a margin replaces that."""
     names = column_names(model) if named else None
-    return xgb.write_booster(
+    return xgb_writer.write_booster(
         model.forest, model.loss.objective, model.loss.base_score(model.prior.base), names
     )
 
@@ -43,9 +43,10 @@ def export(model: Model, where: Location) -> None:
     if model.loss.outputs > 1 and not model.prior.needs:
         forest, zeros = model.forest.raised_by(np.array(model.prior.base)), (0.0,) * model.loss.outputs
         model = replace(model, forest=forest, prior=replace(model.prior, base=zeros))
-    saved = bytes(to_booster(model, named=model.schema.named).save_raw(form))
+    loss, names = model.loss, column_names(model) if model.schema.named else None
+    base_score = loss.base_score(model.prior.base)[:1]
     companion_of(where).write(json.dumps(_companion(model), indent=2).encode())
-    where.write(xgb.with_one_base_score(saved))
+    where.write(xgb_writer.saved(model.forest, loss.objective, base_score, names, form))
 
 
 def _companion(model: Model) -> dict[str, Any]:

@@ -1,11 +1,8 @@
 """All that we read of XGBoost's own: its JSON model format, and the text of its errors."""
 
 import codecs
-import json
 import re
-import struct
 import warnings
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -15,7 +12,7 @@ from pydantic_core import from_json  # twice as fast as the standard library's
 from gpuprior.errors import InputError
 from gpuprior.forest.nodes import NODE_ARRAYS, Forest, starts_of
 
-_KEYS = {
+KEYS = {
     "left": "left_children",
     "right": "right_children",
     "feature": "split_indices",
@@ -24,7 +21,6 @@ _KEYS = {
     "gain": "loss_changes",
     "cover": "sum_hessian",
 }
-_NO_PARENT = 2**31 - 1
 
 
 def first_line(error: Exception) -> str:
@@ -71,7 +67,7 @@ def read_forest(learner: dict[str, Any]) -> Forest:
     def joined(key: str, dtype: Any) -> np.ndarray:
         return np.fromiter(chain.from_iterable(tree[key] for tree in trees), dtype)
 
-    nodes = {name: joined(key, NODE_ARRAYS[name]) for name, key in _KEYS.items()}
+    nodes = {name: joined(key, NODE_ARRAYS[name]) for name, key in KEYS.items()}
     sizes = np.array([len(tree["left_children"]) for tree in trees], np.int32)
     code_counts, codes = np.zeros(sizes.sum(), np.int32), []
     for start, tree in zip(starts_of(sizes), trees, strict=False):
@@ -96,85 +92,3 @@ def read_forest(learner: dict[str, Any]) -> Forest:
         categorical=categorical,
         outputs=max(int(shape.get("num_target", 1)), int(shape["num_class"])),
     ).checked()
-
-
-def write_booster(
-    forest: Forest, objective: dict[str, Any], base_score: list[float], names: list[str] | None
-) -> Any:
-    """A stock booster with these trees. `objective` holds XGBoost's training parameters for it."""
-    import xgboost
-
-    forest = _with_children_paired(forest)
-    types = ["c" if categorical else "q" for categorical in forest.categorical]
-    empty = xgboost.DMatrix(
-        np.zeros((1, len(types))), [1], feature_names=names, feature_types=types, enable_categorical=True
-    )
-    saved = json.loads(xgboost.train({**objective, "base_score": 0.5}, empty, 1).save_raw("json"))
-    saved["learner"]["learner_model_param"]["base_score"] = json.dumps(base_score, separators=(",", ":"))
-    code_starts = starts_of(forest.code_counts)
-    model = saved["learner"]["gradient_booster"]["model"]
-    model["trees"] = [_tree(forest, tree, code_starts) for tree in range(forest.trees)]
-    model["tree_info"] = forest.output.tolist()
-    model["iteration_indptr"] = list(range(0, forest.trees + 1, forest.outputs))
-    model["gbtree_model_param"]["num_trees"] = str(forest.trees)
-    return xgboost.Booster(model_file=bytearray(json.dumps(saved).encode()))
-
-
-def with_one_base_score(saved: bytes) -> bytes:
-    """A saved booster with the first of its `base_score` list in place of the list."""
-    found = re.search(
-        rb'(?s)base_score(":"|SL.{8})\[([^,\]]+)[^\]]*\]',
-        saved[(start := saved.rindex(b"learner_model_param")) :],
-    )
-    assert found
-    opening = found[1] if found[1] == b'":"' else b"SL" + struct.pack(">q", len(found[2]))
-    return saved[: start + found.start(1)] + opening + found[2] + saved[start + found.end() :]
-
-
-def _with_children_paired(forest: Forest) -> Forest:
-    """XGBoost takes it that a right child comes just after its left one, as in its own trees."""
-    order, splits, root = forest.order, forest.order.splits, forest.root
-    if (forest.right[splits] == forest.left[splits] + 1).all():
-        return forest
-    sizes = 2 * np.diff(order.leaf_starts) - 1
-    tree = np.repeat(np.arange(forest.trees), sizes // 2)
-    left = 1 + 2 * (np.arange(len(splits)) - starts_of(sizes // 2)[tree])
-    source = np.repeat(forest.starts[:-1], sizes)  # per new node, the old one
-    for side, child in enumerate((forest.left, forest.right)):
-        source[starts_of(sizes)[tree] + left + side] = root[splits] + child[splits]
-    new_left = np.full(len(root), -1, np.int32)
-    new_left[splits] = left
-    nodes = {name: getattr(forest, name)[source] for name in NODE_ARRAYS}
-    nodes |= {"left": new_left[source], "right": new_left[source] + (new_left[source] > 0)}
-    return replace(forest, **nodes, sizes=sizes.astype(np.int32), codes=forest.codes_of(source))
-
-
-def _tree(forest: Forest, tree: int, code_starts: np.ndarray) -> dict[str, Any]:
-    start, stop = forest.starts[tree : tree + 2]
-    nodes = {key: getattr(forest, name)[start:stop] for name, key in _KEYS.items()}
-    dead = forest.order.depth[start:stop] < 0
-    splits = np.flatnonzero((nodes["left_children"] >= 0) & ~dead)
-    parents = np.where(np.arange(stop - start) == 0, _NO_PARENT, 0)
-    parents[nodes["left_children"][splits]] = parents[nodes["right_children"][splits]] = splits
-    counts = forest.code_counts[start:stop]
-    listing = np.flatnonzero(counts)
-    arrays = nodes | {
-        "default_left": nodes["default_left"].astype(int),
-        "base_weights": np.where(nodes["left_children"] < 0, nodes["split_conditions"], 0),
-        "parents": parents,
-        "split_type": (counts > 0).astype(int),
-        "categories": forest.codes[code_starts[start] : code_starts[stop]],
-        "categories_nodes": listing,
-        "categories_segments": code_starts[start + listing] - code_starts[start],
-        "categories_sizes": counts[listing],
-    }
-    shape = {
-        "num_deleted": dead.sum(),
-        "num_feature": len(forest.categorical),
-        "num_nodes": stop - start,
-        "size_leaf_vector": 1,
-    }
-    return {key: array.tolist() for key, array in arrays.items()} | {
-        "id": tree,
-        "tree_param": {key: str(number) for key, number in shape.items()},
-    }

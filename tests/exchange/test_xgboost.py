@@ -328,7 +328,7 @@ def test_an_export_has_names_and_the_bare_base_score_that_older_versions_need(ta
     rows = X.rename(columns={"age": "age [years]"})
     model = PriorClassifier(**QUICK).fit(rows, target)
     model.export(path := tmp_path / f"stock.{form}")
-    assert not re.search(rb'(?s)base_score(":"|SL.{8})\[', path.read_bytes())
+    assert re.search(rb'(?s)base_score(": "|SL.{8})\d', path.read_bytes())
     booster = xgboost.Booster(model_file=path)
     assert booster.feature_names == ["income", "age _years_", "area", "last_year", "amount"]
     found = booster.inplace_predict(model.transform(rows)).reshape(len(rows), -1)
@@ -348,3 +348,16 @@ def test_every_row_reaches_xgboosts_own_leaf(seed):
     )
     as_missing = edges.assign(grade=edges.grade.cat.set_categories(rows.grade.cat.categories))
     np.testing.assert_array_equal(from_xgboost(fitted).apply(edges), fitted.apply(as_missing))
+
+
+def test_an_export_has_every_table_that_older_versions_own_files_have(tmp_path):
+    def keys(value, path=()):
+        value = value[0] if isinstance(value, list) and value else value
+        inner = value.items() if isinstance(value, dict) else ()
+        return {path}.union(*(keys(own, (*path, key)) for key, own in inner if key != "attributes"))
+
+    PriorRegressor(**QUICK, task="count").fit(PAIR, BAD).export(tmp_path / "stock.json")
+    theirs = set().union(*(keys(json.loads(own.read_text())) for own in KEPT.glob("*/binary.json")))
+    optional = ("learner", "gradient_booster", "model", "gbtree_model_param", "size_leaf_vector")
+    assert theirs - keys(json.loads((tmp_path / "stock.json").read_text())) == {optional}
+    assert b"poisson_regression_param" in (tmp_path / "stock.json").read_bytes()

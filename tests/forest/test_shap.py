@@ -13,7 +13,7 @@ from gpuprior.forest.samples import random_forest, random_rows
 from gpuprior.forest.shap import plan
 from gpuprior.forest.shap.plan import Plan
 from gpuprior.forest.shap.tables import Tables
-from gpuprior.forest.xgb import write_booster
+from gpuprior.forest.xgb_writer import write_booster
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import move, to_host
 

@@ -14,7 +14,8 @@ import xgboost
 from gpuprior.forest import walk
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.samples import random_forest, random_rows
-from gpuprior.forest.xgb import learner_in, read_forest, write_booster
+from gpuprior.forest.xgb import learner_in, read_forest
+from gpuprior.forest.xgb_writer import write_booster
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import move, to_host
 

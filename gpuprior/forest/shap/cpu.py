@@ -1,5 +1,6 @@
 """A plan on the CPU, with rows in the vector lanes. The circuit's masks say which way each goes."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,9 +46,10 @@ class Work(NamedTuple):
     products: np.ndarray  # levels by a TILE's vectors by points
     below: np.ndarray  # likewise
     path: np.ndarray  # by level
+    grid: float
 
 
-def _work(layout: Layout, parts: Sequence[Tables | Tour]) -> Work:
+def _work(layout: Layout, parts: Sequence[Tables | Tour], grid: float = 0.0) -> Work:
     levels = 2 + max(own.level.max() for own in parts)
     points = max(
         (len(own.constants) // len(own.level) // CONSTANTS for own in parts if isinstance(own, Tour)),
@@ -60,23 +62,39 @@ def _work(layout: Layout, parts: Sequence[Tables | Tour]) -> Work:
     states = aligned(levels * BLOCK, np.int32)
     sums[:], states[:BLOCK] = 0, 0  # the first level is above the roots
     return Work(
-        sliced.scratch(layout.circuit), block, sums, states, products, below, np.zeros(levels, np.int64)
+        sliced.scratch(layout.circuit), block, sums, states, products, below, np.zeros(levels, np.int64), grid
     )
 
 
 def add(forest: Forest, parts: "Sequence[Part]", matrix: np.ndarray, out: np.ndarray) -> None:
+    """Threads share the rows, or if those are few, the parts."""
     layout, source, steps = layout_of(forest), flat(matrix), [own.steps for own in parts]
 
-    def run(span: slice) -> None:
-        work = _work(layout, steps)
+    def run(span: slice, steps: list[Tables | Tour], out: np.ndarray) -> np.ndarray:
+        work = _work(layout, steps, _grid(forest))
         for row in range(span.start, span.stop, BLOCK):
             rows = min(BLOCK, span.stop - row)
             _answer(layout, source, row, rows, work)
             for own in steps:
                 (_add_tables if isinstance(own, Tables) else _add_tour)(layout, own, row, rows, work, out)
+        return out
 
-    if steps:
-        threads.each(run, threads.spans(matrix.shape[1], least=TILE, step=TILE))
+    spans, shares = threads.spans(matrix.shape[1], least=TILE, step=TILE), min(len(steps), threads.count())
+    if len(spans) > 1 or shares == 1:
+        threads.each(lambda span: run(span, steps, out), spans * bool(steps))
+    else:
+        out += sum(
+            threads.each(lambda at: run(spans[0], steps[at::shares], np.zeros_like(out)), range(shares))
+        )
+
+
+def _grid(forest: Forest) -> float:
+    """A number above any sum of contributions. Multiples of its last bit add up exactly, in any order."""
+    if "shap grid" not in forest.layouts:
+        forest.layouts["shap grid"] = (
+            12 * 2.0 ** math.frexp(forest.trees * float(abs(forest.leaf_values).max()))[1]
+        )
+    return forest.layouts["shap grid"]
 
 
 def count(forest: Forest, matrix: np.ndarray, tables: Tables, starts: np.ndarray) -> np.ndarray:
@@ -117,11 +135,11 @@ def _side(work: Scratch, r: int) -> Any:
 
 
 @inline
-def _settle(columns: np.ndarray, sums: np.ndarray, start: int, stop: int, out: np.ndarray, row: int) -> None:
+def _settle(columns: np.ndarray, work: Work, start: int, stop: int, out: np.ndarray, row: int) -> None:
     for column in range(len(columns)):
-        own, total = sums[column * BLOCK + start :], out[columns[column], row + start : row + stop]
+        own, total = work.sums[column * BLOCK + start :], out[columns[column], row + start : row + stop]
         for r in range(len(total)):
-            total[r] += own[r]
+            total[r] += own[r] + work.grid - work.grid
         for r in range(0, stop - start, LANES):
             store(own, r, 0)
 
@@ -175,7 +193,7 @@ def _add_tables(layout: Layout, tables: Tables, row: int, rows: int, work: Work,
                 _look_up(entries, start, size, patterns, sums, rows)
             start += size
         if at == last or at % SUMMED == SUMMED - 1 or tables.output[at + 1] != tables.output[at]:
-            _settle(layout.columns, work.sums, 0, rows, out[tables.output[at]], row)
+            _settle(layout.columns, work, 0, rows, out[tables.output[at]], row)
 
 
 @inline
@@ -244,4 +262,4 @@ def _add_tour(layout: Layout, tour: Tour, row: int, rows: int, work: Work, out: 
             for level in range(tour.level[at], max(tour.level[at + 1] if at < last else 0, 1) - 1, -1):
                 _leave(tour, level, points, start, stop, work)
             if at == last or at % SUMMED == SUMMED - 1 or tour.output[at + 1] != tour.output[at]:
-                _settle(layout.columns, work.sums, start, stop, out[tour.output[at]], row)
+                _settle(layout.columns, work, start, stop, out[tour.output[at]], row)

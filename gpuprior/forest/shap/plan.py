@@ -21,7 +21,7 @@ from gpuprior.forest.shap.tour import Tour
 from gpuprior.runtime.device import Array, device_of, namespace, using
 
 QUICK_TABLE = 64  # entries. With larger ones, a tour is quicker
-PART_BYTES = 1 << 25
+PART_BYTES = 1 << 23
 KEPT_BYTES = 3 << 27  # parts past this are built again for each batch. A forest keeps two plans
 _SPLIT_BYTES = 32  # in a part, besides its tables or constants
 
