@@ -55,11 +55,11 @@ def demo(
 ) -> None:
     """Copy the bundled job and data to DIR, and run it."""
     from gpuprior.cli import jobs
-    from gpuprior.cli.demo import first_reasons, lay_out
+    from gpuprior.cli.demo import lay_out, some_reasons
 
     scores = jobs.carry_out(lay_out(folder), changes, shared, whole=True).output.scores
-    if scores and (rows := first_reasons(scores)):
-        terminal.say(f"\nWhy the first few are worth a call\n{terminal.table(rows, '  ')}")
+    if scores and (rows := some_reasons(scores)):
+        terminal.say(f"\nThe most promising calls, and why\n{terminal.table(rows, '  ')}")
 
 
 @app.command()

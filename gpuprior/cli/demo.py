@@ -48,11 +48,12 @@ def lay_out(folder: str) -> str:
     return next(iter(files)).url
 
 
-def first_reasons(scores: str, most: int = 5) -> list[list[Any]]:
-    """A heading, and the first few scored rows that have reasons."""
+def some_reasons(scores: str, most: int = 5) -> list[list[Any]]:
+    """A heading, and the likeliest few of the scored rows that have reasons."""
     source = Source.open(scores, Dialect())
     names = [name for name in source.names if re.fullmatch(r"client|p_yes|reason_\d+", name)]
     table = next(iter(Reading(source.files, tuple(names), Batching("cpu", len(names)))))
     rows = pa.table({name: table.arrow(name) for name in names}).to_pylist()
+    rows.sort(key=lambda row: -float(row.get("p_yes", 0)))
     found = [[own or "" for own in row.values()] for row in rows if row.get("reason_1")][:most]
     return [names, *found] if found else []

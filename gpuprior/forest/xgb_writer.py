@@ -21,7 +21,7 @@ def saved(
     names: list[str] | None,
     form: str = "ubj",
 ) -> bytes:
-    """`objective` holds XGBoost's training parameters for it. Before 3.1, all of `base_score` must be equal."""
+    """`objective` holds XGBoost's training parameters for it. Before 3.1, `base_score` is one number."""
     forest = _with_children_paired(forest)
     code_starts = starts_of(forest.code_counts)
     trees = {
@@ -30,6 +30,7 @@ def saved(
         "tree_info": forest.output.tolist(),
         "trees": [_tree(forest, tree, code_starts) for tree in range(forest.trees)],
     }
+    spelt = [f"{np.float32(own):.8E}" for own in base_score]  # with more digits, older versions read 0.5
     classes = str(objective.get("num_class", 0))
     learner = {
         "attributes": {},
@@ -37,9 +38,7 @@ def saved(
         "feature_types": ["c" if categorical else "q" for categorical in forest.categorical],
         "gradient_booster": {"model": trees, "name": "gbtree"},
         "learner_model_param": {
-            "base_score": json.dumps(
-                base_score if len(set(base_score)) > 1 else base_score[0], separators=(",", ":")
-            ),
+            "base_score": f"[{','.join(spelt)}]" if len(set(spelt)) > 1 else spelt[0],
             "boost_from_average": "0",
             "num_class": classes,
             "num_feature": str(len(forest.categorical)),

@@ -328,7 +328,7 @@ def test_an_export_has_names_and_the_bare_base_score_that_older_versions_need(ta
     rows = X.rename(columns={"age": "age [years]"})
     model = PriorClassifier(**QUICK).fit(rows, target)
     model.export(path := tmp_path / f"stock.{form}")
-    assert re.search(rb'(?s)base_score(": "|SL.{8})\d', path.read_bytes())
+    assert re.search(rb'(?s)base_score(": "|SL.{8})\d\.\d{8}E', path.read_bytes())
     booster = xgboost.Booster(model_file=path)
     assert booster.feature_names == ["income", "age _years_", "area", "last_year", "amount"]
     found = booster.inplace_predict(model.transform(rows)).reshape(len(rows), -1)
