@@ -11,7 +11,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import allocating, choices, explaining, fitting, imports, jobs, quality, scoring
+from benchmarks import allocating, choices, default_job, explaining, fitting, imports, jobs, quality, scoring
 from benchmarks.timing import Setup
 from gpuprior.cli.doctor import findings
 from gpuprior.runtime import device, threads
@@ -27,6 +27,7 @@ PARTS = {
     "limits": allocating.allocations,
     "calibration": fitting.calibration,
     "fit": fitting.default_fit,
+    "job": default_job.whole,
     "files": jobs.files,
     "start": jobs.start_up,
 }

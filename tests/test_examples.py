@@ -22,6 +22,7 @@ def test_the_demo_saves_over_its_prior_and_names_its_report(tmp_path):
     printed = succeed("demo", tmp_path).out
     assert 0.27 < float(re.search(r"log loss +(\S+) .*\n  normalised", printed)[1]) < 0.29
     assert float(re.search(r"savings over prior +(\S+)", printed)[1]) > 0.1
+    assert "Last campaign" in printed.partition("calls, and why")[2]
     assert Path(re.search("Report: (.+)", printed)[1]).is_file()
     (tmp_path / "job.toml").write_text("# mine now")
     assert "not the demo's own" in refusal("demo", tmp_path)

@@ -4,6 +4,7 @@ import atexit
 import gc
 import json
 import logging
+import os
 import signal
 import sys
 from typing import Annotated
@@ -286,8 +287,10 @@ def doctor() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads would only spin
     gc.set_threshold(100_000)  # imports make many objects and no garbage
     atexit.register(gc.freeze)  # nor need they be collected on the way out
+    sys.stderr = terminal.WithoutSecrets(sys.stderr)
     terminal.show_notices()
     try:
         app(prog_name="gpuprior")

@@ -41,6 +41,7 @@ class DataSection(Section):
     decimal: str | None = None
     date_format: str | None = None
     header: bool | None = None
+    quotes: bool | None = None
 
 
 class ModelSection(Settings):
@@ -49,6 +50,7 @@ class ModelSection(Settings):
 
 
 class BoosterSection(Section):
+    classes: list[bool | int | float | str] | None = None
     rounds: int | str | None = None
     missing: float | None = None
     categories: dict[str, list[Any]] | None = None

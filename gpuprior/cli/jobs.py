@@ -84,15 +84,19 @@ def _open_inputs(job: Job, job_file: Location, dialect: Dialect, *, whole: bool,
 
 def _imported(job: Job, path: str, data: Dataset) -> Model:
     """A booster's classes are numbered in the sorted order of the labels, with `positive` as 1."""
-    roles, labelling, classes = job.roles, job.roles.labelling, None
+    roles, labelling, classes = job.roles, job.roles.labelling, job.booster.classes
     told = Told(**dict(job.booster))
     with terminal.quietly():
         classifies = import_file(Location.of(path), told).target.classes
-    if classifies:
+    if classifies and not classes:
         target = learn_classes(preparation.read(data, (labelling.target,)), labelling.target, roles.positive)
         if len(target.classes) == 2:
             target.require_positive("A booster's margin")
-        classes = target.classes
+        classes = list(target.classes)
+        if target.classes != target.sorted_classes:
+            terminal.warning(
+                f'The booster\'s class 1 is taken to be "{classes[1]}". If it is not, set booster.classes.'
+            )
     model = import_file(Location.of(path), replace(told, prior=roles.prior, classes=classes))
     model = replace(model, target=replace(model.target, column=labelling.target), weight=labelling.weight)
     return job.given_to(named_after(model, data)).with_costs_among(lambda: data.names)

@@ -77,13 +77,21 @@ class Shared:
     no_header: Annotated[bool, typer.Option("--no-header", help="CSV columns are named 0, 1, and so on.")] = (
         False
     )
+    no_quotes: Annotated[
+        bool, typer.Option("--no-quotes", help="CSV fields are never quoted, as from Hive.")
+    ] = False
 
     @property
     def dialect(self) -> "Dialect":
         from gpuprior.data.spelling import Dialect
 
         return Dialect(
-            self.encoding, self.delimiter, self.decimal, self.date_format, False if self.no_header else None
+            self.encoding,
+            self.delimiter,
+            self.decimal,
+            self.date_format,
+            False if self.no_header else None,
+            False if self.no_quotes else None,
         )
 
     @contextmanager

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
-from gpuprior.errors import printable
+from gpuprior.errors import printable, without_secrets
 
 
 def say(text: str) -> None:
@@ -30,6 +30,19 @@ def notice(text: str, level: int = logging.INFO) -> None:
 
 def warning(text: str) -> None:
     notice(text, logging.WARNING)
+
+
+class WithoutSecrets:
+    """A stream for what others print, such as a mistyped command quoted back."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        return self._stream.write(without_secrets(text) if isinstance(text, str) else text)
 
 
 class _Notices(logging.Handler):

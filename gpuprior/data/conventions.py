@@ -54,6 +54,7 @@ class Narrowing:
         above = np.maximum(nearest + (rounded <= cuts), 1 - _INFINITY)
         keys = np.minimum(np.maximum.accumulate(above - steps) + steps, _INFINITY - steps[::-1])
         self.cuts, self.thresholds = cuts, _floats_of(keys)
+        self.crowded = bool((keys != above).any())  # float32 cannot tell some cuts apart
         self._least = _floats_of(np.append(-_INFINITY, keys)).astype(np.float64)
         self._most = _floats_of(np.append(keys - 1, _INFINITY)).astype(np.float64)
         # Only a value that rounds to one of these can need moving.
@@ -114,14 +115,11 @@ class Convention:
         if self.coded and not table.named and table.storage(name) == "number":
             return self._as_compared(table.numbers(name)), 0
         values, places = table.distinct(name)
-        tidied, kind, levels = spelling.spelt(values), values.type, known.exact
+        tidied, levels = spelling.spelt(values), known.exact
         if self.holds == "values":
             codes = _by_value(known.find(tidied, table.dialect.decimal), tidied, levels)
         else:
-            is_text = (
-                pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
-            )
-            found = pc.index_in(values.cast(pa.string()) if is_text else tidied, levels)
+            found = pc.index_in(values.cast(pa.string()) if spelling.is_text(values) else tidied, levels)
             # A CSV file may pad its cells.
             codes = spelling.floats(found if table.typed else pc.coalesce(found, pc.index_in(tidied, levels)))
         unseen = np.isnan(codes) & ~spelling.absent(tidied)

@@ -50,6 +50,6 @@ class Dataset(Protocol):
         """At least these columns, each partition held in memory in one place."""
 
     def streamed(
-        self, rename: Rename, columns: tuple[str, ...], batching: Batching
+        self, rename: Rename, columns: tuple[str, ...], batching: Batching, labels: tuple[str, ...] = ()
     ) -> Partitions[Iterable[Table]]:
-        """The same for a single pass, which need not hold them."""
+        """The same for a single pass, which need not hold them. `labels` are known to be categories."""

@@ -121,7 +121,7 @@ def labels_like(X: Any, labels: Sequence[Any] | np.ndarray, places: Array) -> An
     return known[to_host(places)]
 
 
-def to_arrow(columns: dict[str, Array], labels: Mapping[str, Sequence[Any]]) -> Any:
+def to_arrow(columns: dict[str, Array], labels: Mapping[str, Sequence[Any]], *, coded: bool = False) -> Any:
     """A column that is named in `labels` holds places among them. Beside a null label, its effect is null."""
     arrays = {name: to_host(column) for name, column in columns.items()}
     arrays |= {
@@ -129,7 +129,17 @@ def to_arrow(columns: dict[str, Array], labels: Mapping[str, Sequence[Any]]) -> 
         for name, own in arrays.items()
         if name.removesuffix("_effect") in labels.keys() - {name}
     }
-    return pa.table(arrays | {name: pa.array(own).take(arrays[name]) for name, own in labels.items()})
+    spelt = _coded if coded else lambda places, own: pa.array(own).take(places)
+    return pa.table(arrays | {name: spelt(arrays[name], own) for name, own in labels.items()})
+
+
+def _coded(places: np.ndarray, labels: Sequence[Any]) -> Any:
+    """Text as a dictionary, which a writer then need not find again."""
+    known = pa.array(labels)
+    if not pa.types.is_string(known.type):
+        return known.take(places)
+    nulls = places == len(known) - 1 if known.null_count else None
+    return pa.DictionaryArray.from_arrays(pa.array(places, mask=nulls), known.drop_null(), safe=False)
 
 
 def frame_like(X: Any, columns: dict[str, Array], labels: Mapping[str, Sequence[Any]]) -> Any:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal, NoReturn
 
 import numpy as np
+import pyarrow as pa
 
 from gpuprior.data import dates
 from gpuprior.data.conventions import Convention
@@ -54,6 +55,10 @@ class Feature:
 
     def _seconds(self, table: Table) -> Array:
         trained = dates.day_of(self.date_format or dates.ISO)
+        column = table.column(self.name)
+        typed = isinstance(column, pa.Array) and pa.types.is_temporal(column.type)
+        if typed and bool(getattr(column.type, "tz", None)) == bool(self.zoned):  # nothing to look into
+            return move(dates.seconds(column), table.device)
         readings, *_, places = times = table.times(self.name, trained)
         self._check_zones(table, times)
         if table.storage(self.name) == "time" or table.dialect.date_format:
@@ -103,6 +108,10 @@ class Schema:
     @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(feature.name for feature in self.features)
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(feature.name for feature in self.features if feature.kind == "category")
 
     @cached_property
     def _plain(self) -> bool:

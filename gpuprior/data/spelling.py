@@ -43,6 +43,7 @@ class Dialect:
     decimal: str | None = None
     date_format: str | None = None
     header: bool | None = None  # without one, columns are named 0, 1, …
+    quotes: bool | None = None  # without them, a quotation mark is text like any other
 
 
 def matches(text: Text, pattern: str) -> np.ndarray:
@@ -65,8 +66,14 @@ def floats(array: Any) -> np.ndarray:
     return array.to_numpy(zero_copy_only=False)
 
 
+def is_text(values: Any) -> bool:
+    return values.type in (pa.string(), pa.large_string(), pa.string_view())
+
+
 def spelt(values: Any) -> Text:
     """Any Arrow array as trimmed text, with null for a blank or NaN."""
+    if isinstance(values, pa.ExtensionArray):  # such as the intervals of `pandas.cut`
+        values = pa.array(values.to_pandas().astype("string"))
     if pa.types.is_floating(values.type):
         numbers = floats(values)
         whole = (numbers == np.floor(numbers)) & (abs(numbers) < 2**63)  # spelt out, never as 1e+10

@@ -57,7 +57,7 @@ def require(names: Sequence[str], wanted: Sequence[str], source: str, purpose: s
     present = set(names)
     if absent := [name for name in dict.fromkeys(wanted) if name not in present]:
         hint = nearest(absent[0], names)
-        if len(names) == 1 and any(mark in names[0] for mark in ",;|\t :"):
+        if len(names) == 1 and any(mark in names[0] for mark in ",;|\t :\x01"):
             hint = f"Its header reads as the one name {quoted(names)}: pass --delimiter."
         noun = "column" if len(absent) == 1 else "columns"
         raise InputError(f"{source} is missing the {noun} {quoted(absent)}{purpose}. {hint}{_if_data(names)}")
@@ -171,6 +171,8 @@ class Table:
         encoded = self.arrow(name)
         if pa.types.is_null(encoded.type):
             encoded = encoded.cast(pa.string())
+        if pa.types.is_boolean(encoded.type):  # its bits are its places already
+            encoded = pa.DictionaryArray.from_arrays(encoded.cast(pa.int8()), [False, True], safe=False)
         encoded = encoded.dictionary_encode()
         places = encoded.indices
         if places.null_count:

@@ -88,7 +88,7 @@ class Arguments:
         return self._tables(rename, resident=True)
 
     def streamed(
-        self, rename: Rename, columns: tuple[str, ...], batching: Batching
+        self, rename: Rename, columns: tuple[str, ...], batching: Batching, labels: tuple[str, ...] = ()
     ) -> Partitions[Iterable[Table]]:
         return self._tables(rename, resident=False)
 

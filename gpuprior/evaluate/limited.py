@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuprior.evaluate import rival, sums
-from gpuprior.method.limits import Allocation, Claims, Groups
+from gpuprior.method.groups import Groups
+from gpuprior.method.limits import Allocation, Claims
 from gpuprior.method.rows import LabelledRows, concatenate
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.tally import Tally

@@ -103,6 +103,9 @@ def _costs(sums: Tally, model: Model) -> tuple[dict[str, Any], dict[str, list[fl
             size = abs(rival := cost.value + saved.value)  # so the sign is right where the rival is a gain
             found |= {its_cost: rival, savings: ratio(saved.value, size)}
             intervals |= {savings: (saved * (1 / size)).interval()} if size else {}
+    if any(own.action == model.costs.actions[best] for own in model.costs.limits):
+        found |= dict.fromkeys(["best_constant_action", "best_constant_cost", "savings"])
+        intervals.pop("savings", None)
     counts = sums["actions"] * (sums["weighed"] / sums["weight"])
     found["actions"] = {
         action: dict(zip(map(str, model.target.classes), row.tolist(), strict=True))

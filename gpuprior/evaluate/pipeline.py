@@ -17,7 +17,7 @@ from gpuprior.evaluate.evaluation import Evaluation
 from gpuprior.evaluate.importance import Sample
 from gpuprior.evaluate.rival import Rival
 from gpuprior.method import sampling
-from gpuprior.method.limits import Groups
+from gpuprior.method.groups import Groups
 from gpuprior.method.rows import LabelledRows
 from gpuprior.model import labelled
 from gpuprior.model.fitted import Model
@@ -41,7 +41,7 @@ def evaluate(
     more = (*model.needs_to_decide, *by, *(against.needs if against else ()))
     rename, columns = labelled.columns_for(model, data, more)
     sampled = labelled.is_sample(model, data, rename)
-    centred = labelled.recentred(model, data, rename) if model.imported else model
+    centred = labelled.recentred(model, data, rename) if model.imported and not model.history.rows else model
     passing = partial(data.streamed, rename, tuple(by), Batching("cpu", len(by)))
     cuts = segments.learn(passing, by, model.schema.features, data.name)
     batching = Batching(device, len(columns), model.row_bytes + RESPONSES * model.response_bytes)
@@ -66,7 +66,7 @@ def evaluate(
             theirs[rival.RIVAL], observed = against.response(model, table, named, labelling.names, rows, kept)
             found["against"] = rival.paired(centred, rows, stages, theirs[rival.RIVAL]) + observed
         if model.costs and model.limited:
-            groups = Groups.of(model.costs, table)
+            groups = Groups.of(table, model.costs.per)
             groups = groups._replace(places=groups.places[to_host(kept)]) if model.costs.per else groups
             stands_for = to_host(rows.weight / as_given.weight) if sampled else None
             beliefs = all_to_host(sums.beliefs(stages) | theirs)
@@ -81,7 +81,9 @@ def evaluate(
             _check_segments(name, len(total.get(f"by {name}", ())))
         return total
 
-    total = data.streamed(rename, columns, batching).sum(lambda own: reduce(added, batching.each(batch, own)))
+    total = data.streamed(rename, columns, batching, model.schema.labels).sum(
+        lambda own: reduce(added, batching.each(batch, own))
+    )
     labelled.refuse_unexposed(total["unexposed"], model)
     decided, account = (
         limited.decided(model, total.pop("undecided")) if "undecided" in total else (Tally(), {})

@@ -64,6 +64,7 @@ def figures(result: Findings) -> Figures:
             **({"the incumbent": result["against"]["total_cost"]} if "against" in result else {}),
             "this model": result["total_cost"],
         }
+        costs = {name: own for name, own in costs.items() if own is not None}
         drawn["costs"] = _bars(
             costs,
             "total cost",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuprior.data.table import Table
+from gpuprior.data.vocabulary import UNSEEN
 from gpuprior.errors import InputError, quoted
 from gpuprior.evaluate import metrics, sums
 from gpuprior.method import priors
@@ -43,6 +44,11 @@ class Rival:
             raise InputError(
                 f"{self.name} does not predict the same thing: it is a {self.source.loss.task} model of "
                 f'"{self.source.target.column}". If it does, give its predictions as a column.'
+            )
+        elif self.source.imported and UNSEEN in map(self.source.target.vocabulary.code, classes):
+            raise InputError(
+                f"{self.name} does not know the classes {quoted(classes)}. "
+                "Name them with gpuprior import --classes."
             )
         else:
             self._order(model)

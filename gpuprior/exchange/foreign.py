@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import date, timedelta
 from numbers import Integral, Real
 from typing import Any
 
@@ -97,6 +98,8 @@ class Foreign:
 
 def category(name: str, levels: Sequence[Any], *, coded: bool) -> Feature:
     """A column whose codes are places among these levels."""
+    if any(isinstance(own, np.datetime64 | np.timedelta64 | date | timedelta) for own in levels):
+        raise InputError(f'The categories of column "{name}" are dates or times, which is not supported.')
     plain = [own.item() if isinstance(own, np.generic) else own for own in levels]
     if (
         plain
@@ -154,11 +157,11 @@ def assemble(foreign: Foreign, told: Told) -> Model:
 
 
 def _with_flags(features: list[Feature], forest: Forest) -> list[Feature]:
-    """A column that is only ever cut once, between 0 and 1, may come as truth values."""
-    splits, (low, high) = forest.order.splits, np.full((2, len(features)), [[np.inf], [-np.inf]])
-    np.minimum.at(low, forest.feature[splits], forest.value[splits])
-    np.maximum.at(high, forest.feature[splits], forest.value[splits])
-    flags = ((low > high) | ((low == high) & (low > 0) & (high <= 1))) & ~forest.categorical
+    """A column that the trees cut no more often than one of 0, 1 and missing may come as truth values."""
+    splits = forest.order.splits
+    cuts = np.unique(forest.feature[splits].astype(np.int64) << 32 | forest.value[splits].view(np.uint32))
+    flags = np.bincount(cuts >> 32, minlength=len(features)) <= 3
+    flags[np.repeat(forest.feature, forest.code_counts)[forest.codes > 1]] = False
     return [
         replace(own, levels=FLAG) if flag and own.kind == "number" else own
         for own, flag in zip(features, flags, strict=True)

@@ -210,8 +210,7 @@ def _placed(stored: list[list[Any]], infos: list[str], told: dict[int, list[Any]
     """The file lists the levels of each pandas category in order, but not whose they are.
 
     An ordered category was trained on as numbers, and a categorical feature may have been plain
-    integers. Text in the wrong column could not pass unseen, so text goes where it fits best:
-    to a categorical feature, or else to numbers that span it. Other levels must have only one place.
+    integers. The lists go where they fit best, if that is one way.
     """
     ranges = [np.array(own.strip("[]").replace("none", "0").split(":"), float) for own in infos]
     ways: dict[int, tuple[int, set[tuple[tuple[int, int], ...]]]] = {0: (0, {()})}  # by the lists placed
@@ -224,8 +223,7 @@ def _placed(stored: list[list[Any]], infos: list[str], told: dict[int, list[Any]
             if done == len(stored) or seen.max() >= max(1, len(stored[done])):
                 continue
             harmless = info == "none" or stored[done] == list(range(len(stored[done])))
-            if info != "none" and any(isinstance(own, str) for own in stored[done]):
-                merit += seen.max() + 1 == len(stored[done]) if as_numbers else 2
+            merit += 0 if info == "none" else _merit(stored[done], seen, as_numbers=as_numbers)
             placings = {own if harmless else (*own, (column, done)) for own in placings}
             best, rivals = later.get(done + 1, (-1, set()))
             if merit >= best:
@@ -238,3 +236,10 @@ def _placed(stored: list[list[Any]], infos: list[str], told: dict[int, list[Any]
             f"{'; '.join(quoted(own, 3) for own in stored[:5])}. Import it with categories= or --categories."
         )
     return {column: stored[at] for column, at in placings.pop()}
+
+
+def _merit(levels: list[Any], seen: np.ndarray, *, as_numbers: bool) -> int:
+    """A categorical feature comes first, if its own codes could not pass for these levels unnoticed."""
+    if as_numbers:
+        return int(seen.max() + 1 == len(levels))
+    return 1 if set(levels) & set(seen.tolist()) else 2

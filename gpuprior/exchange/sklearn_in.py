@@ -27,6 +27,7 @@ _TASKS: dict[str, Task] = {
     "gamma": "gamma",
 }
 
+_NO_CODE = 255  # it allows that many categories
 _Parts = tuple[list[list[WideTree]], list[Feature], np.ndarray]  # the trees by round, the features, the base
 
 
@@ -80,7 +81,7 @@ def _histogram(estimator: Any, names: Sequence[str]) -> _Parts:
         nodes = predictor.nodes
         split = nodes["is_leaf"] == 0
         listed = {
-            node: set_bits(predictor.raw_left_cat_bitsets[nodes["bitset_idx"][node]])
+            node: _codes(predictor.raw_left_cat_bitsets[nodes["bitset_idx"][node]])
             for node in np.flatnonzero(split & (nodes["is_categorical"] > 0)).tolist()
         }
         left, right = (np.where(split, nodes[side].astype(int), -1) for side in ("left", "right"))
@@ -92,6 +93,11 @@ def _histogram(estimator: Any, names: Sequence[str]) -> _Parts:
         features,
         estimator._baseline_prediction.ravel(),
     )
+
+
+def _codes(bitset: np.ndarray) -> np.ndarray:
+    """A split of the missing from the rest lists nothing, which XGBoost's format cannot say."""
+    return set_bits(bitset) if bitset.any() else np.array([_NO_CODE])
 
 
 def _classic(estimator: Any, names: Sequence[str], loss: Loss) -> _Parts:

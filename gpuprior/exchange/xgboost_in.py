@@ -1,6 +1,7 @@
 """XGBoost's models, as objects or as files."""
 
 import json
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +19,8 @@ from gpuprior.forest import xgb
 from gpuprior.forest.nodes import Forest
 from gpuprior.method.losses import OBJECTIVES, Loss, Task
 from gpuprior.model.fitted import Imported, Model
+
+log = logging.getLogger(__name__)
 
 SPLITS_BEYOND_CHANCE = 10
 _TASKS: dict[str, Task] = {
@@ -53,6 +56,13 @@ def _model(learner: dict[str, Any], saved: bytes, told: Told, monotone: Sequence
     shape, objective, attributes = (
         learner[key] for key in ("learner_model_param", "objective", "attributes")
     )
+    if xgb.ENCODED in attributes:
+        raise InputError(
+            "gpuprior exported this booster, which needs its rows encoded or its prior as a margin. "
+            "Use the gpuprior model that it came from."
+        )
+    if objective["name"] == "reg:logistic":
+        log.warning('"reg:logistic" is read as two classes. Its prediction is the probability of class 1.')
     if int(shape.get("num_target", 1)) > 1:
         raise InputError("This booster has several targets. Only one is supported.")
     forest = xgb.read_forest(learner)
@@ -121,6 +131,12 @@ def _features(
                     f"but the trees have the code {greatest[at]}."
                 )
             return category(name, own, coded=True)
+        if named:
+            log.warning(
+                'The model has no names for the categories of "%s". '
+                "A frame's own codes must be training's, or else pass categories.",
+                name,
+            )
         # Without names it was trained on an array, which could only hold the codes themselves.
         return Feature(
             name,

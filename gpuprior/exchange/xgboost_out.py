@@ -1,16 +1,19 @@
 """Our models as stock XGBoost boosters."""
 
 import json
+import logging
 import re
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from gpuprior.errors import InputError
+from gpuprior.errors import InputError, quoted
 from gpuprior.files.location import Location
-from gpuprior.forest import xgb_writer
+from gpuprior.forest import xgb, xgb_writer
 from gpuprior.model.fitted import Model
+
+log = logging.getLogger(__name__)
 
 
 def column_names(model: Model) -> list[str]:
@@ -45,8 +48,22 @@ def export(model: Model, where: Location) -> None:
         model = replace(model, forest=forest, prior=replace(model.prior, base=zeros))
     loss, names = model.loss, column_names(model) if model.schema.named else None
     base_score = loss.base_score(model.prior.base)[:1]
+    features = model.schema.features
+    if crowded := [own.name for own in features if own.convention and own.convention.narrowing.crowded]:
+        log.warning(
+            "XGBoost's float32 cannot tell apart the cuts of %s. Give it the rows of transform().",
+            quoted(crowded),
+        )
+    encoded = any(
+        own.kind != "number" or own.origin or (own.convention and own.convention.missing) for own in features
+    )
+    encoded = encoded or bool(crowded or model.densities or model.prior.needs)
     companion_of(where).write(json.dumps(_companion(model), indent=2).encode())
-    where.write(xgb_writer.saved(model.forest, loss.objective, base_score, names, form))
+    where.write(
+        xgb_writer.saved(
+            model.forest, loss.objective, base_score, names, form, {xgb.ENCODED: "1"} if encoded else {}
+        )
+    )
 
 
 def _companion(model: Model) -> dict[str, Any]:

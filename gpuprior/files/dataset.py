@@ -27,11 +27,17 @@ class FileDataset:
         return self.source.names
 
     def _readings(
-        self, rename: Rename, columns: tuple[str, ...], batching: Batching, each: int
+        self,
+        rename: Rename,
+        columns: tuple[str, ...],
+        batching: Batching,
+        each: int,
+        labels: tuple[str, ...] = (),
     ) -> list[Reading]:
         wanted = each * self.runner.workers if self.runner.remote else 1
         return [
-            Reading(own, columns, batching) for own in self.source.renamed(rename).partitions(wanted=wanted)
+            Reading(own, columns, batching, labels)
+            for own in self.source.renamed(rename).partitions(wanted=wanted)
         ]
 
     def resident(self, rename: Rename, columns: tuple[str, ...]) -> Tables:
@@ -39,6 +45,6 @@ class FileDataset:
         return self.runner.distribute(readings, resident=True).map(list)
 
     def streamed(
-        self, rename: Rename, columns: tuple[str, ...], batching: Batching
+        self, rename: Rename, columns: tuple[str, ...], batching: Batching, labels: tuple[str, ...] = ()
     ) -> Partitions[Iterable[Table]]:
-        return self.runner.distribute(self._readings(rename, columns, batching, each=4))
+        return self.runner.distribute(self._readings(rename, columns, batching, each=4, labels=labels))

@@ -32,11 +32,12 @@ MOST_REJECTS = 1 << 20
 HEAD = 1 << 20  # characters in which to find the header
 TAIL = 1 << 16  # bytes in which to find the last row
 LONGEST_LINE = BUFFER - HEAD
-_TOTAL = r"(?i)\s*((grand |sub-?)?totals?|totale|sum|summe|gesamt|totaal)\s*:?\s*"
+_TOTAL = (
+    r"(?i)\s*((grand |sub-?)?totals?|totale|sum|summe|gesamt|totaal)(\s*:?\s*| (\d+|g[eé]n[eé]ral|\(.*\)))"
+)
 _STRICTLY = {
     "header": False,
     "auto_detect": False,
-    "quotechar": '"',
     "hive_partitioning": False,  # or a parent folder "c1=x" would replace a column
     "comment": "",
     "compression": "none",
@@ -141,7 +142,12 @@ def read_header(file: Location, dialect: Dialect) -> Header:
     delimiter = _delimiter(file, dialect.delimiter, head)
     lines = StringIO(head, newline="").readlines()
     csv.field_size_limit(max(csv.field_size_limit(), HEAD))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    reader = csv.reader(
+        lines,
+        delimiter=delimiter,
+        skipinitialspace=delimiter != " ",
+        quoting=csv.QUOTE_NONE if dialect.quotes is False else csv.QUOTE_MINIMAL,
+    )
     rows = [(row, reader.line_num) for row in islice(reader, 100) if any(map(str.strip, row))]
     ends = [*(end for _, end in rows), *(reader.line_num for _ in (reader if "\r" in head else ()))]
     if not rows:
@@ -179,12 +185,12 @@ def _plain_path(file: Location, encoding: str | None, newline: str | None) -> It
         yield copy.name
 
 
-def _look_through(file: Location, path: str) -> tuple[bool, str]:
-    """Whether a backslash ever comes before a quote, and the last lines.
+def _look_through(file: Location, path: str) -> tuple[bool, bool, str]:
+    """Whether there is a quote, whether a backslash ever comes before one, and the last lines.
 
     This refuses a line too long for DuckDB, which could drop it without a word.
     """
-    backslash, last = False, b""
+    quote, backslash, last = False, False, b""
     with open(path, "rb") as plain:
         while start := plain.read(HEAD):
             rest = plain.readline(LONGEST_LINE)
@@ -196,9 +202,10 @@ def _look_through(file: Location, path: str) -> tuple[bool, str]:
                     f"{file}, line {line:,}: the line is too long, at over {LONGEST_LINE >> 20} MB. "
                     "Leave the long field out, or save the file as Parquet."
                 )
+            quote = quote or b'"' in start or b'"' in rest
             backslash |= (b"\\" in start or b"\\" in rest) and b'\\"' in start + rest
             last = last[-TAIL:] + start[-TAIL:] + rest
-    return backslash, last[-TAIL:].decode(errors="replace")
+    return quote, backslash, last[-TAIL:].decode(errors="replace")
 
 
 def _refuse_totals(file: Location, text: Any, ending: str, delimiter: str) -> None:
@@ -222,6 +229,25 @@ def _refuse_totals(file: Location, text: Any, ending: str, delimiter: str) -> No
         )
 
 
+def _refuse_swallowed_rows(file: Location, text: Any, delimiter: str) -> None:
+    """Hive and Postgres never quote, so two stray quotation marks there would hide the rows between them."""
+    cells, others = f"concat({', '.join(text.columns)})", len(text.columns) - 1
+    swallows = (
+        f"contains({cells}, chr(10)) AND len(string_split({cells}, chr({ord(delimiter)}))) > {max(others, 1)}"
+    )
+    if (
+        found := text.project(f"row_number() OVER () AS n, {swallows} AS odd")
+        .filter("odd")
+        .limit(1)
+        .fetchall()
+    ):
+        raise InputError(
+            f"{file}, row {found[0][0]:,}: a quoted field holds what looks like other rows. "
+            "If this file's fields "
+            "are never quoted, pass --no-quotes. If they are, save it with commas or as Parquet."
+        )
+
+
 def read_batches(
     file: Location, header: Header, dialect: Dialect, wanted: Sequence[int], rows: int
 ) -> Iterator[tuple[Any, Any]]:
@@ -230,8 +256,15 @@ def read_batches(
     columns = {f"c{at}": "VARCHAR" for at in range(len(header.names))}
     filled = f"coalesce({', '.join(columns)}) IS NOT NULL" if len(columns) > 1 else "true"
     with _plain_path(file, dialect.encoding, header.newline) as path, _connection(file) as connection:
-        backslash, ending = _look_through(file, path)
-        options = {"sep": header.delimiter, "skiprows": header.lines, "columns": columns, **_STRICTLY}
+        quote, backslash, ending = _look_through(file, path)
+        mark = "" if dialect.quotes is False else '"'
+        options = {
+            "sep": header.delimiter,
+            "skiprows": header.lines,
+            "columns": columns,
+            "quotechar": mark,
+            **_STRICTLY,
+        }
 
         def faults(escape: str) -> int:
             with _connection(file) as trial:
@@ -239,9 +272,11 @@ def read_batches(
                 return trial.sql("SELECT count(*) FROM reject_errors").fetchall()[0][0]
 
         # Spark escapes a quote with a backslash, and its first may lie beyond any sample.
-        escape = min('"\\', key=faults) if backslash else '"'
+        escape = min('"\\', key=faults) if backslash and mark else mark
         text = connection.read_csv(glob.escape(path), escapechar=escape, **options)
         _refuse_totals(file, text, ending, header.delimiter)
+        if quote and mark and header.delimiter not in ",;":
+            _refuse_swallowed_rows(file, text, header.delimiter)
         start = 0
         for batch in text.project(", ".join([*(f"c{at}" for at in wanted), filled])).to_arrow_reader(rows):
             positions: Any = range(start, start := start + len(batch))

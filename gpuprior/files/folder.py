@@ -106,7 +106,7 @@ class Folder:
         """`fill` writes the rows and returns their counts. Returns how many rows there were."""
         with self.part(number).replacing(self._still_ours) as file, parquet_writer(file, schema) as writer:
             counts = fill(writer)
-            writer.writer.add_key_value_metadata({"gpuprior": json.dumps([self._seal(counts), counts])})
+            writer.metadata["gpuprior"] = json.dumps([self._seal(counts), counts]).encode()
         return counts["rows"]
 
     @contextmanager

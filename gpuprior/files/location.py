@@ -25,6 +25,9 @@ _VERSIONS = (
     *("ETag", "etag", "Content-MD5", "Digest", "md5", "generation"),
     *("mtime", "updated", "last_modified", "LastModified", "Last-Modified", "modify", "modificationTime"),
 )
+_MANGLED_URL = re.compile(
+    r"(https?|s3a?|s?ftp|gs|abfss?):/|[^/]+:[^/]*@|.*\?(.*&)?(sig|[\w-]*Signature|token)="
+)
 _SIGNATURE = re.compile(r"(?i)(x-amz-.*|x-goog-.*|awsaccesskeyid|signature|sig|expires|password)=")
 
 
@@ -40,6 +43,10 @@ class Location:
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Location":
         text = re.sub(r"^(file|local):(//(localhost(?=/))?|(?=/))", "", os.fspath(path))
+        if "://" not in text and _MANGLED_URL.match(text) and not os.path.exists(text):
+            raise InputError(
+                'A path looks like a URL without its "://". It is not shown, in case it holds a secret.'
+            )
         return cls(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))
 
     def __getstate__(self) -> dict[str, str]:
@@ -230,6 +237,10 @@ class Location:
 
 def protect(output: Location, inputs: Iterable[Location]) -> None:
     """Refuse an output that would replace an input, or a folder that holds one."""
+    if output.on_the_web:
+        raise InputError(
+            f"{output} is a web address, which can be read but not written. Choose another path."
+        )
     for place in inputs:
         if output.holds(place):
             raise InputError(

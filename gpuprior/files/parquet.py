@@ -18,6 +18,7 @@ from gpuprior.runtime.device import rapids
 
 PROBED_ROWS = 64
 PROBED_GROUPS = 16
+SMALL_DICTIONARY = 1 << 16  # bytes; each batch gets a copy
 
 Groups = Sequence[tuple[int, int]]  # each row group's number and rows
 
@@ -51,7 +52,7 @@ class _Fetched(io.RawIOBase):
 
 
 @contextmanager
-def _opened(file: Location, footer: Any = None) -> Iterator[tuple[Any, Any]]:
+def _opened(file: Location, footer: Any = None, coded: Sequence[str] = ()) -> Iterator[tuple[Any, Any]]:
     # PyArrow joins nearby ranges itself, and fsspec's reading ahead would fetch other columns.
     with (
         file.reporting("read"),
@@ -64,6 +65,7 @@ def _opened(file: Location, footer: Any = None) -> Iterator[tuple[Any, Any]]:
                 pq.ParquetFile(
                     handle,
                     metadata=footer,
+                    read_dictionary=coded,
                     coerce_int96_timestamp_unit="us",
                     page_checksum_verification=True,
                     buffer_size=1 << 20,
@@ -98,16 +100,23 @@ def describe(file: Location, visit: str) -> tuple[Any, Groups]:
 
 
 def read_batches(
-    file: Location, visit: str, groups: Groups, places: list[int], batching: Batching, *, on_gpu: bool
+    file: Location,
+    visit: str,
+    groups: Groups,
+    places: list[int],
+    labels: list[int],
+    batching: Batching,
+    *,
+    on_gpu: bool,
 ) -> Iterator[tuple[list[Any], int]]:
-    """The columns at these places, with the number of rows."""
+    """The columns at these places, with the number of rows. Text that is only `labels` stays coded."""
     footer, schema = _footer(file, visit)
     fields, groups = [schema.field(at) for at in places], [own for own in groups if own[1]]
     names = [field.name for field in fields]
     long = {field.name for field in fields if not pa.types.is_primitive(field.type)}
     if not groups:
         return
-    with _opened(file, footer) as (handle, parquet):
+    with _opened(file, footer, _coded(footer, schema, labels, groups[0][0])) as (handle, parquet):
         if on_gpu:
             for group, size in groups:
                 frame = _read_on_gpu(file, file.path if file.local else handle.file, names, group)
@@ -124,6 +133,20 @@ def read_batches(
         for run in runs:
             for batch in parquet.iter_batches(rows, run, names, use_threads=threads.count() > 1):
                 yield batch.select(names).columns, len(batch)
+
+
+def _coded(footer: Any, schema: Any, places: list[int], group: int) -> list[str]:
+    """The text columns among these that are stored as a small dictionary, and so need not be spelt out."""
+    fields = (schema.field(at) for at in places)
+    text = {own.name for own in fields if pa.types.is_string(own.type) or pa.types.is_large_string(own.type)}
+    chunks = map(footer.row_group(group).column, range(footer.num_columns if text else 0))
+    return [
+        own.path_in_schema
+        for own in chunks
+        if own.path_in_schema in text
+        and own.has_dictionary_page
+        and own.data_page_offset - own.dictionary_page_offset < SMALL_DICTIONARY
+    ]
 
 
 def _runs(groups: Groups, most_rows: int) -> Iterator[list[int]]:

@@ -60,16 +60,16 @@ class Piece:
                 f"{self.file} changed while it was being read. Run again once it is at rest."
             ) from None
 
-    def read(self, wanted: Sequence[str], batching: Batching) -> Iterator[Table]:
+    def read(self, wanted: Sequence[str], batching: Batching, labels: Sequence[str] = ()) -> Iterator[Table]:
         """Tables of those wanted columns that the file has. There is always at least one."""
         try:
-            yield from self._tables(wanted, batching)
+            yield from self._tables(wanted, batching, set(labels))
         except Exception:  # a change can look like any kind of damage
             self.check_unchanged()
             raise
         self.check_unchanged()
 
-    def _tables(self, wanted: Sequence[str], batching: Batching) -> Iterator[Table]:
+    def _tables(self, wanted: Sequence[str], batching: Batching, labels: set[str]) -> Iterator[Table]:
         own = len(self.names) - len(self.constants)
         asked = set(wanted)
         places = [at for at, name in enumerate(self.names) if name in asked]
@@ -83,7 +83,9 @@ class Piece:
                 )
             )
             if self.header
-            else self._read_parquet(stored, batching, on_gpu)
+            else self._read_parquet(
+                stored, [at for at in stored if self.names[at] in labels], batching, on_gpu
+            )
         )
         table = Table(
             tuple(self.names[at] for at in places),
@@ -108,11 +110,11 @@ class Piece:
             yield table
 
     def _read_parquet(
-        self, places: list[int], batching: Batching, on_gpu: bool
+        self, places: list[int], labels: list[int], batching: Batching, on_gpu: bool
     ) -> Iterator[tuple[list[Any], range]]:
         start = self.first_row
         for columns, rows in parquet.read_batches(
-            self.file, self.visit, self.groups, places, batching, on_gpu=on_gpu
+            self.file, self.visit, self.groups, places, labels, batching, on_gpu=on_gpu
         ):
             yield columns, range(start, start := start + rows)
 
@@ -290,7 +292,10 @@ class Reading:
     pieces: list[Piece]
     columns: tuple[str, ...]
     batching: Batching
+    labels: tuple[str, ...] = ()  # those that are known to be categories
 
     def __iter__(self) -> Iterator[Table]:
-        tables = (table for piece in self.pieces for table in piece.read(self.columns, self.batching))
+        tables = (
+            table for piece in self.pieces for table in piece.read(self.columns, self.batching, self.labels)
+        )
         return threads.ahead(tables) if threads.count() > 1 else tables

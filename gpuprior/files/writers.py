@@ -1,5 +1,6 @@
 """Scored rows as Parquet or CSV."""
 
+import base64
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -19,20 +20,26 @@ GROUP_BYTES = 1 << 25  # or is this large
 
 
 class ParquetWriter:
+    """A table may hold as a dictionary what the schema has as text. The file reads back as the schema."""
+
     def __init__(self, file: IO[bytes], schema: Any) -> None:
+        self.file, self.schema = file, schema
+        self.held: list[Any] = []
+        self.writer: Any = None
+        self.metadata = {"ARROW:schema": base64.b64encode(schema.serialize())}
+
+    def _open(self, given: Any) -> Any:
         # Probabilities and ids have no repeats to find, and looking for them costs more than scoring.
-        floats = [field.name for field in schema if pa.types.is_floating(field.type)]
-        labels = [field.name for field in schema if not pa.types.is_primitive(field.type)]
-        compression = {name: "none" if name in floats else "snappy" for name in schema.names}
-        self.writer = pq.ParquetWriter(
-            file,
-            schema,
-            use_dictionary=labels,
-            compression=compression,
+        floats = [field.name for field in given if pa.types.is_floating(field.type)]
+        return pq.ParquetWriter(
+            self.file,
+            given,
+            use_dictionary=[field.name for field in given if not pa.types.is_primitive(field.type)],
+            compression={name: "none" if name in floats else "snappy" for name in given.names},
             write_statistics=False,
             write_page_checksum=True,
+            store_schema=False,
         )
-        self.held: list[Any] = []
 
     def write(self, table: Any) -> None:
         self.held.append(table)
@@ -40,6 +47,7 @@ class ParquetWriter:
             self.flush()
 
     def flush(self) -> None:
+        self.writer = self.writer or self._open(self.held[0].schema if self.held else self.schema)
         if self.held:
             self.writer.write_table(pa.concat_tables(self.held))
             self.held = []
@@ -48,9 +56,13 @@ class ParquetWriter:
 @contextmanager
 def parquet_writer(file: IO[bytes], schema: Any) -> Iterator[ParquetWriter]:
     writer = ParquetWriter(file, schema)
-    with writer.writer:
+    try:
         yield writer
         writer.flush()
+        writer.writer.add_key_value_metadata(writer.metadata)
+    finally:
+        if writer.writer:
+            writer.writer.close()
 
 
 def _escaped(column: Any) -> tuple[Any, int]:
@@ -70,7 +82,12 @@ def as_csv(table: Any, *, header: bool = False) -> tuple[Any, int]:
         if isinstance(column.type, pa.BaseExtensionType):  # its stored number is not its value
             column = pa.chunked_array([pa.array(column.to_pandas().astype("string"))])
         kind = column.type
-        if not pa.types.is_primitive(kind) and not pa.types.is_decimal(kind):
+        if pa.types.is_dictionary(kind) and pa.types.is_string(kind.value_type) and column.num_chunks == 1:
+            places, labels = column.chunk(0).indices, column.chunk(0).dictionary
+            safe, count = _escaped(labels)
+            column = safe.take(places)
+            escaped += count and (pc.sum(pc.not_equal(safe, labels).take(places)).as_py() or 0)
+        elif not pa.types.is_primitive(kind) and not pa.types.is_decimal(kind):
             try:
                 column, count = _escaped(column.cast(pa.string()).combine_chunks())
             except pa.ArrowException:

@@ -57,6 +57,10 @@ class _Cache(FunctionCache):
         super().__init__(function)
         self._cache_file = _CheckedFiles(os.path.join(self.cache_path, self._impl.filename_base))
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all that it can compile, and SciPy, which takes longer than most runs."""
+        return self._load_overload(signature, context)
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError):
             super().save_overload(signature, compiled)

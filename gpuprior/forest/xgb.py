@@ -12,6 +12,7 @@ from pydantic_core import from_json  # twice as fast as the standard library's
 from gpuprior.errors import InputError
 from gpuprior.forest.nodes import NODE_ARRAYS, Forest, starts_of
 
+ENCODED = "gpuprior_encoded"  # the attribute of an export that cannot be given raw columns
 KEYS = {
     "left": "left_children",
     "right": "right_children",

@@ -20,6 +20,7 @@ def saved(
     base_score: list[float],
     names: list[str] | None,
     form: str = "ubj",
+    attributes: dict[str, str] | None = None,
 ) -> bytes:
     """`objective` holds XGBoost's training parameters for it. Before 3.1, `base_score` is one number."""
     forest = _with_children_paired(forest)
@@ -33,7 +34,7 @@ def saved(
     spelt = [f"{np.float32(own):.8E}" for own in base_score]  # with more digits, older versions read 0.5
     classes = str(objective.get("num_class", 0))
     learner = {
-        "attributes": {},
+        "attributes": attributes or {},
         "feature_names": names or [],
         "feature_types": ["c" if categorical else "q" for categorical in forest.categorical],
         "gradient_booster": {"model": trees, "name": "gbtree"},

@@ -6,35 +6,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from gpuprior.data import spelling
-from gpuprior.data.table import Table, per_row
-from gpuprior.data.vocabulary import Vocabulary
 from gpuprior.errors import MOST_SEGMENTS, InputError
 from gpuprior.method.allocation import solve
 from gpuprior.method.allocation.prices import Infeasible
 from gpuprior.method.allocation.problem import Problem
 from gpuprior.method.costs import CostTable, Limit
+from gpuprior.method.groups import Groups, renumber
 from gpuprior.runtime.device import Array, to_host
-
-
-class Groups(NamedTuple):
-    """Some rows' values of the column `per`."""
-
-    labels: spelling.Text
-    places: np.ndarray
-
-    @classmethod
-    def of(cls, costs: CostTable, table: Table) -> "Groups":
-        if not costs.per:
-            return cls(pa.array([], pa.string()), np.empty(0, np.int32))
-        text, places = table.labels(costs.per)
-        if (bad := per_row(spelling.absent(text), places, True)).any():
-            table.refuse(
-                bad, costs.per, "column", "but a limit is per that column, so every row needs a value."
-            )
-        return cls(text.fill_null(""), to_host(places))
 
 
 class Claims(NamedTuple):
@@ -83,11 +62,11 @@ class Allocation:
             span = slice(start, start := start + own.expected.shape[1])
             cost[:, span], spends[:, span], group[span] = own.expected, own.spends, own.groups.places
             group[span] += known
-            labels.append(own.groups.labels)
+            labels.append(own.groups._replace(places=group[:0]))
             known += len(own.groups.labels)
             weights += [] if own.weight is None else [own.weight]
         assert spends is not None
-        names = _numbered(group, pa.concat_arrays(labels)) if len(group) else [""]
+        names = renumber(group, labels, costs.per) if costs.per and rows else [""]
 
         weight = np.concatenate(weights) if weights else None
         sizes = np.bincount(group, weight if len(group) else None, len(names))
@@ -183,17 +162,3 @@ def _most(limit: Limit, rows: Any) -> Any:
     if limit.max_share is None:
         return limit.budget if limit.max_rows is None else limit.max_rows
     return np.floor(limit.max_share * rows * (1 + 1e-14))  # 0.29 × 100 falls just short of 29
-
-
-def _numbered(group: np.ndarray, labels: spelling.Text) -> list[str]:
-    """From places among the batches' labels, to places among their values in order. Returns those."""
-    spellings = labels.dictionary_encode()
-    known = Vocabulary(spellings.dictionary.to_pylist())
-    keys = (
-        known.keys(known.exact).fill_null(known.exact) if known.of_numbers or known.of_truths else known.exact
-    )
-    at, used = spellings.indices.to_numpy(), np.bincount(group, minlength=len(labels)) > 0
-    text = keys.to_numpy(zero_copy_only=False).astype(str)
-    values = np.unique(text[np.unique(at[used])])
-    np.searchsorted(values, text).astype(np.int32)[at].take(group, out=group, mode="clip")
-    return values.tolist()

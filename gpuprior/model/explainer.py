@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gpuprior.errors import InputError
 from gpuprior.forest.moves import Link
-from gpuprior.forest.shap.plan import Plan
 from gpuprior.method.rows import Rows
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.device import Array, namespace
+
+if TYPE_CHECKING:
+    from gpuprior.forest.shap.plan import Plan
 
 _TINY = 1e-300
 
@@ -29,7 +31,9 @@ class Explainer:
         return {"model": self.model, "reference": self.reference}
 
     @cached_property
-    def _plan(self) -> Plan:
+    def _plan(self) -> "Plan":
+        from gpuprior.forest.shap.plan import Plan  # most runs explain nothing
+
         reference = None if self.reference is None else self.model.features(self.reference.matrix)
         return Plan.of(self.model.forest, reference)
 

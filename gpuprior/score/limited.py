@@ -11,7 +11,8 @@ import numpy as np
 
 from gpuprior.data.table import Table
 from gpuprior.files.sources import Piece
-from gpuprior.method.limits import Allocation, Claims, Groups
+from gpuprior.method.groups import Groups
+from gpuprior.method.limits import Allocation, Claims
 from gpuprior.model.watch import Observed
 from gpuprior.runtime import threads
 from gpuprior.runtime.partitions import Runner
@@ -42,7 +43,7 @@ def allocate(
 
     def walk(table: Table) -> tuple[Walked, Claims]:
         walked = scorer.walk(table)
-        claims = Claims.of(costs, walked.response, walked.rows.costs, Groups.of(costs, table))
+        claims = Claims.of(costs, walked.response, walked.rows.costs, Groups.of(table, costs.per))
         return walked.on_host(features=scorer.output.explains), claims
 
     def set_aside(pieces: list[Piece]) -> Aside:

@@ -90,14 +90,15 @@ class Scorer:
             if decisions.outcomes
             else np.zeros(0, int)
         )
-        scored = to_arrow(results, self.output.labels)
-        return pa.table([*walked.kept, *scored.columns], schema=self.schema), Counts(walked.columns, outcomes)
+        scored = to_arrow(results, self.output.labels, coded=True)
+        return pa.table([*walked.kept, *scored.columns], self.schema.names), Counts(walked.columns, outcomes)
 
     def each(self, work: Callable[[Table], R], pieces: list[Piece]) -> Iterator[R]:
         """Reading, the work and the caller's writing overlap, where there are threads to spare."""
         columns = tuple(dict.fromkeys((*self.model.needs_to_decide, *self.kept)))
         batching = Batching(self.device, len(columns), self.output.row_bytes)
-        return batching.each(work, Reading(pieces, columns, batching))
+        labels = tuple(name for name in self.model.schema.labels if name not in self.kept)
+        return batching.each(work, Reading(pieces, columns, batching, labels))
 
     def scored(self, pieces: list[Piece]) -> Iterator[tuple[Any, Counts]]:
         return self.each(lambda table: self.finish(self.walk(table)), pieces)

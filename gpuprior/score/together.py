@@ -7,7 +7,8 @@ import numpy as np
 
 from gpuprior.data.batches import Batching
 from gpuprior.data.table import Table
-from gpuprior.method.limits import Allocation, Claims, Groups
+from gpuprior.method.groups import Groups
+from gpuprior.method.limits import Allocation, Claims
 from gpuprior.method.rows import Rows
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import Array, Device, move
@@ -31,7 +32,7 @@ def walk(output: Output, table: Table, device: Device) -> tuple[Block, Claims]:
     def work(rows: Rows) -> Results:
         return (rows if output.explains else rows.for_costs).arrays() | {"response": model.respond(rows)}
 
-    groups = Groups.of(model.costs, memory.aligned(model, table, model.needs_to_decide))
+    groups = Groups.of(memory.aligned(model, table, model.needs_to_decide), model.costs.per)
     found = memory.score(model, table, device, work, costs=True)
     response = found.pop("response")
     rows = Rows(**found, sampling_offset=0.0)

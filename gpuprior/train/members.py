@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from gpuprior.errors import InputError
+from gpuprior.errors import CheckError, InputError
 from gpuprior.forest.nodes import Forest, join
 from gpuprior.method import priors
 from gpuprior.method.rows import FoldedRows
@@ -70,6 +70,11 @@ def recalibrate(data: Prepared, settings: Settings) -> Trained:
     start = replace(model, variants=None, forest=unweighted(model, data.rows))
     members, found = _calibrate(rows, [Member(split, start) for split in splits], settings, monotone)
     members = [Member(own.split, replace(own.model, raw_values=model.forest.leaf_values)) for own in members]
+    if model.imported and found.slope < 0:
+        raise CheckError(
+            "The imported model's scores run against these labels, so its classes are probably named in the "
+            "wrong order. Name them as it numbers them, with --classes, classes= or booster.classes."
+        )
     members = balanced(members, _with_mean_leaves(members), data.rows)
     trained = _finished(Trained(_with_mean_leaves(members), members, rows), settings)
     record = Recalibration(data.rows.sum(len), trained.model.history.held_out, found.strength, found.slope)

@@ -107,8 +107,18 @@ def for_calibration(model: Model, data: Dataset, roles: Roles, device: Device) -
     """An imported model learns its columns here. A trained one keeps what it knew."""
     model = labelled.named_after(model.with_costs_among(lambda: data.names), data)
     rows, unseen = _new_rows(model, data, device)
-    model = model if model.profiles else _with_profiles(model, rows, unseen)
+    model = model if model.profiles else _with_base_rate(_with_profiles(model, rows, unseen), rows)
     return Prepared(_with_dispersion(model, rows), roles, device, rows)
+
+
+def _with_base_rate(model: Model, parts: Labelled) -> Model:
+    """An imported model may start from any number. Its trees make up the difference."""
+    prior = model.prior
+    if prior.beliefs:
+        return model
+    base = priors.fit(prior.base_alone, parts.map(lambda own: own.featureless), model.loss).base
+    forest = model.forest if prior.informs else model.forest.raised_by(np.subtract(prior.base, base))
+    return replace(model, prior=replace(prior, base=base, base_known=True), forest=forest)
 
 
 def with_validation(data: Prepared, validation: Dataset) -> Prepared:

@@ -253,3 +253,20 @@ def test_a_column_of_other_categories_is_a_broken_feed(saved):
 
     X.assign(text=X.text.astype(str) + "!", grade=5).to_parquet("other.parquet")
     assert run("score", "model.txt", "other.parquet", "--out", "out.parquet").code == 3
+
+
+def test_flags_and_integer_categories_are_read_from_csv_without_being_told(tmp_path):
+    flag = pd.array(np.where(X.gaps.isna(), None, X.gaps > 0), "boolean")
+    rows = pd.DataFrame(
+        {
+            "one": 1,
+            "flag": flag,
+            "term": pd.Categorical(np.where(X.zeros > 0, 36, 60)),
+            "kind": pd.Categorical(X["count"] > 0),
+        }
+    )
+    fitted = fitted_on(rows, SIGNAL)
+    fitted.booster_.save_model(tmp_path / "model.txt")
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    succeed("score", tmp_path / "model.txt", tmp_path / "rows.csv", "--out", tmp_path / "out.csv")
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv").p_1, scores(fitted, rows)[:, 1], atol=1e-6)

@@ -1,6 +1,7 @@
 """scikit-learn's boosted models, against scikit-learn. These fail if the histogram kind's insides change."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from edges import edge_rows, scores, target_of, training_rows
 from sklearn import ensemble
@@ -71,3 +72,13 @@ def test_its_classes_keep_their_names():
 def test_anything_else_is_refused_by_name(estimator, name):
     with pytest.raises(InputError, match=name):
         from_sklearn(estimator.fit(np.arange(20.0)[:, None], np.arange(20) % 2))
+
+
+def test_a_split_of_the_missing_from_all_categories_exports_as_it_scores():
+    rows = pd.DataFrame({"band": pd.cut(np.where(np.arange(300) % 3, np.arange(300), np.nan), 2)})
+    fitted = HISTOGRAM["binary"]().fit(rows, rows.band.isna())
+    model = from_sklearn(fitted)
+    np.testing.assert_allclose(scores(model, rows), scores(fitted, rows), atol=1e-6)
+    np.testing.assert_allclose(
+        model.to_xgboost().inplace_predict(model.transform(rows)), scores(fitted, rows)[:, 1], atol=1e-6
+    )

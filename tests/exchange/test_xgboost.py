@@ -361,3 +361,22 @@ def test_an_export_has_every_table_that_older_versions_own_files_have(tmp_path):
     optional = ("learner", "gradient_booster", "model", "gbtree_model_param", "size_leaf_vector")
     assert theirs - keys(json.loads((tmp_path / "stock.json").read_text())) == {optional}
     assert b"poisson_regression_param" in (tmp_path / "stock.json").read_bytes()
+
+
+def test_an_export_that_needs_encoded_rows_is_not_scored_on_raw_ones(tmp_path):
+    PriorClassifier(**QUICK).fit(PAIR.assign(age=PAIR.age + 1.7e9), BAD).export(tmp_path / "shifted.json")
+    with pytest.raises(InputError, match="gpuprior exported"):
+        from_xgboost(tmp_path / "shifted.json")
+    (model := PriorClassifier(**QUICK).fit(PAIR, BAD)).export(tmp_path / "plain.json")
+    np.testing.assert_allclose(
+        scores(from_xgboost(tmp_path / "plain.json"), PAIR), scores(model, PAIR), atol=1e-6
+    )
+
+
+def test_calibration_learns_the_true_base_rate_and_stops_at_classes_in_the_wrong_order():
+    fitted = xgboost.XGBClassifier(**SMALL, base_score=0.9).fit(PAIR[:500], BAD[:500])
+    losses = from_xgboost(fitted).calibrate(PAIR[500:], BAD[500:]).inspect()["held_out_loss"]
+    assert losses["base rate"] == pytest.approx(log_loss(BAD[500:], np.full(1000, BAD[500:].mean())))
+    assert losses["trees"] == pytest.approx(log_loss(BAD[500:], scores(fitted, PAIR[500:])), rel=1e-5)
+    with pytest.raises(gpuprior.CheckError, match="wrong order"):
+        from_xgboost(fitted, classes=["bad", "good"]).calibrate(PAIR[500:], y[500:])

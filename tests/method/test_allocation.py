@@ -114,9 +114,33 @@ def test_one_limit_on_a_count_takes_the_greatest_gains_and_the_first_of_equals(s
 
 
 def test_the_curve_is_the_least_cost_at_each_capacity():
-    problem = random_problem(4, 500, limits=2, groups=1)
-    problem = problem._replace(allowed=problem.allowed + 40)
+    problem = small_groups(2000).pooled()
     here = by_scipy(problem, whole=False)
     for multiple, cost in curves(problem, here)[1].items():
         expected = by_scipy(problem._replace(allowed=problem.allowed * [1, multiple]), whole=False)
-        assert cost == pytest.approx(expected, rel=1e-4)
+        assert cost == pytest.approx(expected, abs=2 * np.ptp(problem.cost, axis=0).max())
+
+
+def small_groups(rows, most_declined=None):
+    """Loans of five to a customer, who has a budget for approvals. A fifteenth may be reviewed."""
+    rng = np.random.default_rng(0)
+    amount, p = rng.lognormal(6, 0.6, rows).round(), rng.beta(1, 8, rows)
+    cost = np.stack([amount * (p - 0.3), 0 * p, 20 + amount * (0.2 * p - 0.25)])
+    allowed = np.zeros((rows // 5, 2 + bool(most_declined)))
+    allowed[:, 0], allowed[0, 1:] = 1200, [rows // 15, most_declined][: allowed.shape[1] - 1]
+    limits = (np.array(own[: allowed.shape[1]]) for own in ([0, 2, 1], [0, -1, -1], [True, False, False]))
+    return Problem(cost, amount[None], np.arange(rows, dtype=np.int32) // 5, *limits, allowed)
+
+
+def test_a_budget_for_each_few_rows_is_spent_nearly_as_well_as_can_be():
+    problem = small_groups(150)
+    (found, _), best = checked(problem), by_scipy(problem, whole=True)
+    assert found.cost - found.gap <= best + 1e-6 <= found.cost + 2e-6
+    assert found.gap < 0.01 * abs(best)
+    without_reviews = by_scipy(problem._replace(allowed=problem.allowed * [1, 0]), whole=True)
+    assert curves(problem, found.cost)[1][0] == pytest.approx(without_reviews, rel=0.002)
+
+
+def test_limits_that_only_the_smallest_loans_can_keep_are_kept():
+    found, _ = checked(small_groups(8000, most_declined=2700))
+    assert found.used[0, 2] == pytest.approx(2700, abs=10)

@@ -273,3 +273,38 @@ def test_limits_that_cannot_be_kept_leave_nothing_written(scoring):
     for out in ("parts", "one.csv"):
         assert "cannot all be kept" in refusal(*scoring, "rows.parquet", "--out", out)
         assert not Path(out).exists()
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        (pd.Timestamp("2024-01-05").date(), pd.Timestamp("2024-01-05").as_unit("ns")),
+        (pd.Timestamp("2024-01-05", tz="UTC"), pd.Timestamp("2024-01-05 01:00", tz="Europe/Paris")),
+        ("2024-01-05 00:00:00", "05JAN2024"),
+        (True, "t"),
+    ],
+    ids=str,
+)
+def test_one_value_of_per_is_one_group_however_files_spell_it(scoring, spellings):
+    Path("mixed").mkdir()
+    for at, day in enumerate(spellings):
+        NEW[at::2].assign(day=day).to_parquet(f"mixed/{at}.parquet")
+    Path("policy.toml").write_text(POLICY.replace("max_share = 0.1", "max_rows = 5"))
+    succeed(*scoring, "mixed", "--out", "out.parquet")
+    assert (pd.read_parquet("out.parquet").decision == "review").sum() == 5
+
+
+@pytest.mark.parametrize(
+    "values", [["01", "1", "1.0"], ["01/02/2024", "02/01/2024", "03/01/2024"], pd.cut([1, 5, 9], 3)], ids=str
+)
+def test_distinct_values_of_per_stay_apart(model, values):
+    rows = NEW.assign(day=pd.Series(values).take(np.arange(len(NEW)) % 3).array)
+    assert (
+        model.decide(rows, limits=[Limit("review", max_rows=1, per="day")]).decision == "review"
+    ).sum() == 3
+
+
+def test_with_every_action_limited_no_single_action_is_a_rival(model, tmp_path):
+    found = model.evaluate(NEW, TRUTH, limits=[Limit(own, max_share=0.4) for own in COSTS])
+    assert found["savings"] is found["best_constant_action"] is None
+    found.report(tmp_path / "report.html")

@@ -5,11 +5,14 @@ those that has no excess is a small linear programme, whose dual values are the 
 also buy capacity at a `high` price, or sell it at a `low` one, which keeps the prices between those.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from gpuprior.forest.compiled import inline, kernel
+
+T = TypeVar("T")
 
 MOST_TRIALS = 600
 _PIVOTS = 200
@@ -90,3 +93,28 @@ def remix(cuts: Cuts, trials: int, tolerance: float) -> bool:
         cuts.basis[leaving] = entering
         _invert(cuts)
     return False
+
+
+def cheapest_mixture(
+    trial: Callable[[np.ndarray], tuple[float, np.ndarray, T]],
+    start: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    tolerance: float,
+) -> tuple[list[tuple[T, float]], T]:
+    """`trial` takes prices to a cost, the excesses and an allocation.
+
+    Returns the mixture's allocations with their weights, and the one whose prices prove the most.
+    """
+    cuts, first, prices = Cuts.empty(len(start)), 2 * len(start), start
+    cuts.costs[:first] = np.concatenate([-low, high])
+    found, proven = [], []
+    for at in range(first, first + MOST_TRIALS):
+        cuts.costs[at], cuts.columns[at, :-1], allocation = trial(prices)
+        found.append(allocation)
+        proven.append(cuts.costs[at] + prices @ cuts.columns[at, :-1])
+        if not remix(cuts, len(found), tolerance) or not first:
+            break
+        prices = (-cuts.duals[:-1]).clip(low, high)
+    mixed = zip(cuts.basis, cuts.inverse[:, -1], strict=True)
+    return [(found[at - first], weight) for at, weight in mixed if at >= first], found[np.argmax(proven)]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprior.forest.compiled import kernel
-from gpuprior.method.allocation.cuts import MOST_TRIALS, Cuts, remix
+from gpuprior.method.allocation.cuts import MOST_TRIALS, Cuts, cheapest_mixture, remix
 from gpuprior.method.allocation.problem import Problem, cheapest, use
 from gpuprior.runtime import threads
 
@@ -65,7 +65,7 @@ def relax(problem: Problem, *, guess: bool = True) -> Relaxed:
         low, high = (centre - radius).clip(0), centre + radius
         chosen, is_open = problem.undecided(low, high)
         rows = np.flatnonzero(is_open)
-        rows, chosen[rows] = rows[_by_group(problem.groups(rows))], -1
+        rows, chosen[rows] = rows[by_group(problem.groups(rows))], -1
         rest = problem.of(rows, problem.allowed - problem.totals(chosen)[1])
         mixture = _mix(rest, low, high, centre, scale)
         excess = (mixture.used - rest.allowed) / scale.unit - NUDGE
@@ -81,7 +81,7 @@ def relax(problem: Problem, *, guess: bool = True) -> Relaxed:
     return Relaxed(chosen, rows, rest, mixture)
 
 
-def _by_group(groups: np.ndarray) -> np.ndarray:
+def by_group(groups: np.ndarray) -> np.ndarray:
     return np.argsort(groups.astype(np.min_scalar_type(groups.max(initial=0))), kind="stable")
 
 
@@ -102,7 +102,7 @@ def _guess(problem: Problem, scale: Scale) -> np.ndarray | None:
         return prices
     high = 8 * prices + 64 * scale.price
     return _in_groups(
-        few := thinned(4 * SAMPLE * len(prices)), _by_group(few.group), 0 * high, high, prices, scale
+        few := thinned(4 * SAMPLE * len(prices)), by_group(few.group), 0 * high, high, prices, scale
     )[0].best
 
 
@@ -111,31 +111,21 @@ def _mix(problem: Problem, low: np.ndarray, high: np.ndarray, start: np.ndarray,
     order, outer = np.arange(problem.rows), np.flatnonzero(~problem.per & problem.per.any())
     if not len(outer):
         return _in_groups(problem, order, low, high, start, scale)[0]
-    cuts, unit, first = Cuts.empty(len(outer)), scale.unit[outer], 2 * len(outer)
-    cuts.costs[:first] = np.concatenate([-low[0, outer] * unit, high[0, outer] * unit])
-    trials: list[Mixture] = []
-    proven, prices = [], start.copy()
-    while len(trials) < MOST_TRIALS:
+    unit, prices = scale.unit[outer], start.copy()
+
+    def trial(charges: np.ndarray) -> tuple[float, np.ndarray, Mixture]:
+        prices[:, outer] = charges / unit
         mixture, cost = _in_groups(problem, order, low, high, prices, scale)
-        column, used = first + len(trials), mixture.used[0, outer]
-        cuts.columns[column, :-1] = (used - problem.allowed[0, outer]) / unit - NUDGE
-        cuts.costs[column] = cost - prices[0, outer] @ used
-        proven.append(cuts.costs[column] + prices[0, outer] * unit @ cuts.columns[column, :-1])
-        trials.append(mixture)
-        if not remix(cuts, len(trials), _OUTER_TOLERANCE * scale.stake * problem.rows):
-            break
-        prices = mixture.best.copy()
-        prices[:, outer] = (-cuts.duals[:-1] / unit).clip(low[0, outer], high[0, outer])
-    mixed = [
-        (trials[at - first], weight)
-        for at, weight in zip(cuts.basis, cuts.inverse[:, -1], strict=True)
-        if at >= first
-    ]
+        prices[:], used = mixture.best, mixture.used[0, outer]
+        return cost - prices[0, outer] @ used, (used - problem.allowed[0, outer]) / unit - NUDGE, mixture
+
+    first, least, most = (own[0, outer] * unit for own in (start, low, high))
+    mixed, best = cheapest_mixture(trial, first, least, most, _OUTER_TOLERANCE * scale.stake * problem.rows)
     return Mixture(
         np.concatenate([own.prices for own, _ in mixed], axis=1),
         np.concatenate([own.weights * weight for own, weight in mixed], axis=1),
         np.sum([own.used * weight for own, weight in mixed], axis=0),
-        trials[int(np.argmax(proven))].best,
+        best.best,
     )
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuprior.method.allocation import rounding
+from gpuprior.method.allocation import rounding, search
 from gpuprior.method.allocation.prices import Infeasible, Relaxed, Scale, bound, relax
 from gpuprior.method.allocation.problem import Problem
 
@@ -30,17 +30,17 @@ def solve(problem: Problem) -> Solution:
     whole = [
         at < 0 or np.array_equal(problem.spends[at], np.floor(problem.spends[at])) for at in problem.spend
     ]
-    within = problem._replace(
-        allowed=np.where(whole, np.floor(problem.allowed), problem.allowed * (1 - SPARE))
+    within, stated = (
+        np.where(whole, np.floor(problem.allowed), problem.allowed * (1 + own)) for own in (-SPARE, SPARE)
     )
     if not problem.rows:
         return Solution(np.empty(0, np.int16), 0.0, 0.0, 0 * problem.allowed, 0 * problem.allowed)
-    relaxed = relax(within)
+    relaxed = relax(problem._replace(allowed=within))
     prices = relaxed.mixture.best
-    chosen = _rounded(within, relaxed)
+    chosen, proven = _rounded(problem._replace(allowed=within), relaxed, stated)
     cost, used = problem.totals(chosen)
-    least = bound(problem._replace(allowed=np.where(whole, within.allowed, problem.allowed)), prices)
-    return Solution(chosen, cost, max(0.0, cost - least), used, prices)
+    gap = cost - max(proven, bound(problem._replace(allowed=stated), prices))
+    return Solution(chosen, cost, gap if gap > 1e-13 * abs(cost) else 0.0, used, prices)
 
 
 def fallbacks(problem: Problem) -> np.ndarray | None:
@@ -49,7 +49,8 @@ def fallbacks(problem: Problem) -> np.ndarray | None:
     return free[problem.cost[free].argmin(axis=0)] if len(free) else None
 
 
-def _rounded(problem: Problem, relaxed: Relaxed) -> np.ndarray:
+def _rounded(problem: Problem, relaxed: Relaxed, stated: np.ndarray) -> tuple[np.ndarray, float]:
+    """And a bound on the cost under the `stated` limits, where a search has proved one."""
     chosen, rows, rest, mixture = relaxed
     own = fallbacks(rest) if len(problem.action) == 1 else None  # for one limit, filling is ranking
     if own is None:
@@ -57,14 +58,24 @@ def _rounded(problem: Problem, relaxed: Relaxed) -> np.ndarray:
         rounding.mend(rest, own, mixture.best)
     rounding.fill(rest, own, mixture.best)
     chosen[rows] = own
-    if (rounding.room_of(problem, chosen) < 0).any():
-        if not rounding.mend(problem, chosen, mixture.best):
-            _search(problem, chosen, mixture.best)
-        rounding.fill(problem, chosen, mixture.best)
-    return chosen
+    prices, spent, proven, found = mixture.best, problem.spend >= 0, -np.inf, [chosen]
+    if (spent & problem.per).any() if problem.per.any() else spent.any() and problem.rows <= SEARCHED_ROWS:
+        searched, proven = search.improved(problem, chosen, prices, stated)
+        rounding.fill(problem, searched, prices)
+        found.append(searched)
+    kept = [own for own in found if _mended(problem, own, prices)] or [_by_milp(problem, found[-1], prices)]
+    return min(kept, key=lambda own: problem.totals(own)[0]) if len(kept) > 1 else kept[0], proven
 
 
-def _search(problem: Problem, chosen: np.ndarray, prices: np.ndarray) -> None:
+def _mended(problem: Problem, chosen: np.ndarray, prices: np.ndarray) -> bool:
+    if (rounding.room_of(problem, chosen) >= 0).all():
+        return True
+    if holds := rounding.mend(problem, chosen, prices):
+        rounding.fill(problem, chosen, prices)
+    return holds
+
+
+def _by_milp(problem: Problem, chosen: np.ndarray, prices: np.ndarray) -> np.ndarray:
     """Where every action has a limit, it may take a chain of moves to keep them all."""
     from scipy import optimize, sparse
 
@@ -101,6 +112,7 @@ def _search(problem: Problem, chosen: np.ndarray, prices: np.ndarray) -> None:
         raise Infeasible(np.ones(prices.shape))
     if found.x is None or (rounding.room_of(problem, chosen) < 0).any():
         raise NotFound
+    return chosen
 
 
 def by_rank(problem: Problem, ranks: dict[int, np.ndarray]) -> np.ndarray | None:
@@ -119,14 +131,16 @@ def curves(problem: Problem, cost: float) -> list[dict[float, float]]:
         stride = max(1, min(problem.rows // CURVE_ROWS, len(problem.allowed) // 4))
         rows = rows[problem.group % stride == 0]
     few = problem.sample(rows[:: len(rows) // CURVE_ROWS | 1])
+    whole = few.rows == len(rows)  # a share of a limit is a fraction, and so suits only shared rows
 
     def least(limit: int, multiple: float) -> float | None:
         scaled = few._replace(
             allowed=few.allowed * np.where(np.arange(len(few.action)) == limit, multiple, 1)
         )
         try:
-            return bound(scaled, relax(scaled).mixture.best) * problem.rows / few.rows
-        except Infeasible:
+            found = solve(scaled).cost if whole else bound(scaled, relax(scaled).mixture.best)
+            return found * problem.rows / few.rows
+        except (Infeasible, NotFound):
             return None
 
     if not few.rows or (here := least(0, 1.0)) is None:
