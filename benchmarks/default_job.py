@@ -141,7 +141,11 @@ def whole(setup):
     )
     yield Result(WORK, "three actions, two limits", rows, "no limits", *times, 1 / 1.5)
     both, one, *starts = timed(
-        *(score(own / "rows.parquet", cores=cores) for own in (folder, few) for cores in (2, 1))
+        *(
+            score(own / "rows.parquet", f"{own.name}.parquet", cores=cores)
+            for own in (folder, few)
+            for cores in (2, 1)
+        )
     )
     yield Result(WORK, "two cores, less start-up", rows, "one core", both - starts[0], one - starts[1], 1.8)
     yield Result(

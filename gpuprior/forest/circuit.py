@@ -10,6 +10,8 @@ more. A split over the leaves `first <= k < end`, whose right side begins at `mi
 
 whatever the tree's shape. Bit b of a row's rank is the parity of `past[k]` over the multiples k
 of 2**b, and transposing those bits gives a byte for each row, which looks up the leaf's value.
+
+A split waits for its parent's mask. So small trees go in *bundles*, whose splits take turns.
 """
 
 import itertools
@@ -32,7 +34,9 @@ from gpuprior.forest.simd import (
 
 BLOCK = 8 * WIDTH
 WORDS = WIDTH // 8  # of uint64 in a mask
-MOST_LEAVES = (1 << 16) - 1  # ranks are two bytes
+BUNDLE = 384  # masks of `past`, which should stay in the first cache
+SPARE = 8  # empty masks after each tree's
+MOST_LEAVES = (1 << 16) - 1 - BUNDLE  # a place in `past` is two bytes
 MOST_BINS = 1 << 24  # a mask's first byte is counted in int32
 
 
@@ -45,9 +49,12 @@ class Circuit(NamedTuple):
     cuts: np.ndarray  # complete search trees in heap order, padded with NaN
     member_starts: np.ndarray  # per union: its stretch of `members`
     members: np.ndarray  # the masks that make up a split on several categories
-    gates: np.ndarray  # per split: first, middle, end, the mask of missing rows that go right
-    answers: np.ndarray  # per split: the mask of other rows that go right
+    gates: np.ndarray  # per gate: first, middle, end, the mask of missing rows that go right
+    answers: np.ndarray  # per gate: the mask of other rows that go right
+    gate_of: np.ndarray  # per split
     leaf_starts: np.ndarray  # per tree
+    past_starts: np.ndarray  # per tree
+    bundle_ends: np.ndarray  # per tree: the next bundle's first, or 0 unless it is the first of its own
 
 
 class Scratch(NamedTuple):
@@ -84,9 +91,17 @@ def build(forest: Forest, columns: np.ndarray) -> Circuit:
     answers[np.concatenate([numeric, asker])] = mask[: len(numeric) + len(asker)]
     unions = np.flatnonzero(counts > 1)
     answers[unions] = bin_starts[-1] + np.arange(len(unions))
-    first = order.first[splits]
-    middle = order.first[forest.root[splits] + forest.right[splits]]
-    missing = np.where(forest.default_left[splits], 0, 1 + column)
+    leaves = np.diff(order.leaf_starts)
+    bundle, past_starts, bundle_ends = _bundles(leaves)
+    tree = np.repeat(np.arange(forest.trees), leaves - 1)
+    first = past_starts[tree] + order.first[splits]
+    middle = past_starts[tree] + order.first[forest.root[splits] + forest.right[splits]]
+    gates = first, middle, first + order.count[splits], np.where(forest.default_left[splits], 0, 1 + column)
+    turns, gate_of = (
+        np.argsort(bundle[tree] << 32 | order.depth[splits], kind="stable"),
+        np.empty(len(splits), np.uint32),
+    )
+    gate_of[turns] = np.arange(len(splits))
     return Circuit(
         categorical=forest.categorical[columns],
         bin_starts=np.array(bin_starts),
@@ -94,10 +109,21 @@ def build(forest: Forest, columns: np.ndarray) -> Circuit:
         cuts=np.concatenate([*heaps, np.zeros(PERMUTED, np.float32)]),
         member_starts=starts_of(counts[unions]),
         members=mask[len(numeric) :][: len(asker)][counts[asker] > 1],
-        gates=np.stack([first, middle, first + order.count[splits], missing], 1).astype(np.uint16).ravel(),
-        answers=answers,
+        gates=np.stack(gates, 1).astype(np.uint16).take(turns, 0).ravel(),
+        answers=answers[turns],
+        gate_of=gate_of,
         leaf_starts=order.leaf_starts,
+        past_starts=past_starts,
+        bundle_ends=bundle_ends,
     )
+
+
+def _bundles(leaves: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each tree's bundle, and the circuit's `past_starts` and `bundle_ends`."""
+    before, ends = starts_of(leaves + SPARE)[:-1], np.zeros(len(leaves), np.int64)
+    _, firsts, bundle = np.unique(before // BUNDLE, return_index=True, return_inverse=True)
+    ends[firsts] = np.append(firsts, len(leaves))[1:]
+    return bundle, before - before[firsts][bundle], ends
 
 
 def _heap(cuts: np.ndarray) -> np.ndarray:
@@ -117,7 +143,7 @@ def aligned(size: int, dtype: Any) -> np.ndarray:
 def scratch(circuit: Circuit) -> Scratch:
     """Working memory for one thread."""
     masks = aligned(WORDS * (circuit.bin_starts[-1] + len(circuit.member_starts)), np.uint64)
-    past = aligned(WORDS * (np.diff(circuit.leaf_starts).max(initial=0) + 16), np.uint64)
+    past = aligned(WORDS * (np.diff(circuit.leaf_starts).max(initial=0) + BUNDLE + 2 * SPARE), np.uint64)
     ranks = aligned(18 * WORDS, np.uint64)
     return Scratch(
         masks, masks.view(np.uint8), aligned(2 * BLOCK, np.int32), past, ranks, ranks.view(np.uint8)
@@ -182,20 +208,27 @@ def _transpose(ranks: np.ndarray, start: int) -> None:
 
 
 @inline
-def descend(circuit: Circuit, tree: int, work: Scratch) -> int:
-    """Find the rank of each row's leaf in one tree, and return how many leaves it has."""
-    masks, past, ranks, gates = work.masks, work.past, work.ranks, circuit.gates
-    start = circuit.leaf_starts[tree]
-    leaves = circuit.leaf_starts[tree + 1] - start
-    store(past, 0, -1)
-    for spare in range(8):
-        store(past, (leaves + spare) * WORDS, 0)
-    for split in range(start - tree, start - tree + leaves - 1):
-        gate = np.uint64(4 * split)
-        first, middle = gates[gate], gates[gate + np.uint64(1)]
-        end, missing = gates[gate + np.uint64(2)], gates[gate + np.uint64(3)]
-        right = load(masks, circuit.answers[np.uint64(split)] * WORDS) | load(masks, missing * WORDS)
+def _open_gates(circuit: Circuit, tree: int, stop: int, work: Scratch) -> None:
+    masks, past, gates, starts = work.masks, work.past, circuit.gates, circuit.leaf_starts
+    for own in range(tree, stop):
+        store(past, circuit.past_starts[own] * WORDS, -1)
+        for spare in range(SPARE):
+            store(past, (circuit.past_starts[own] + starts[own + 1] - starts[own] + spare) * WORDS, 0)
+    for gate in range(starts[tree] - tree, starts[stop] - stop):
+        at = np.uint64(4 * gate)
+        first, middle = gates[at], gates[at + np.uint64(1)]
+        end, missing = gates[at + np.uint64(2)], gates[at + np.uint64(3)]
+        right = load(masks, circuit.answers[np.uint64(gate)] * WORDS) | load(masks, missing * WORDS)
         store(past, middle * WORDS, load(past, end * WORDS) | (load(past, first * WORDS) & right))
+
+
+@inline
+def descend(circuit: Circuit, tree: int, work: Scratch) -> int:
+    """Find the rank of each row's leaf in the next tree, and return how many leaves it has."""
+    if circuit.bundle_ends[tree]:
+        _open_gates(circuit, tree, circuit.bundle_ends[tree], work)
+    past, ranks = work.past[np.uint64(circuit.past_starts[tree] * WORDS) :], work.ranks
+    leaves = circuit.leaf_starts[tree + 1] - circuit.leaf_starts[tree]
 
     # Three bits a pass: each pass leaves every eighth mask at the front of `past` for the next.
     for bit in range(16 if leaves > 256 else 8):

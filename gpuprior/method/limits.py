@@ -1,8 +1,9 @@
 """Deciding many rows together: what each claims of the limits, their allocation, and the account of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from gpuprior.method.allocation.prices import Infeasible
 from gpuprior.method.allocation.problem import Problem
 from gpuprior.method.costs import CostTable, Limit
 from gpuprior.method.groups import Groups, renumber
+from gpuprior.runtime import threads
 from gpuprior.runtime.device import Array, to_host
 
 
@@ -54,18 +56,25 @@ class Allocation:
     @classmethod
     def of(cls, costs: CostTable, batches: Iterable[Claims], rows: int) -> "Allocation":
         """The batches come in the input's order, and hold that many rows between them."""
-        limits, cost = costs.limits, np.empty((len(costs.actions), rows))
-        group, labels, start, known = np.empty(rows * bool(costs.per), np.int32), [], 0, 0
-        spends, weights = None, []
-        for own in batches:
-            spends = np.empty((len(own.spends), rows)) if spends is None else spends
-            span = slice(start, start := start + own.expected.shape[1])
+        limits, first = costs.limits, next(batches := iter(batches))
+        cost, spends = np.empty((len(costs.actions), rows)), np.empty((len(first.spends), rows))
+        group, labels, weights = np.empty(rows * bool(costs.per), np.int32), [], []
+
+        def placed() -> Iterator[tuple[Claims, slice, int]]:
+            start = known = 0
+            for own in chain([first], batches):
+                yield own, slice(start, start := start + own.expected.shape[1]), known
+                known += len(own.groups.labels)
+
+        def copy(entry: tuple[Claims, slice, int]) -> Claims:
+            own, span, known = entry
             cost[:, span], spends[:, span], group[span] = own.expected, own.spends, own.groups.places
             group[span] += known
+            return own
+
+        for own in threads.stream(copy, placed()):
             labels.append(own.groups._replace(places=group[:0]))
-            known += len(own.groups.labels)
             weights += [] if own.weight is None else [own.weight]
-        assert spends is not None
         names = renumber(group, labels, costs.per) if costs.per and rows else [""]
 
         weight = np.concatenate(weights) if weights else None

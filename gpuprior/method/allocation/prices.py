@@ -33,6 +33,7 @@ class Relaxed(NamedTuple):
     open_rows: np.ndarray  # the others, group by group
     open_problem: Problem  # theirs, with what the settled rows leave of each limit
     mixture: Mixture
+    settled: tuple[float, np.ndarray]  # the cost and the uses of the rows that are not open
 
 
 class Scale(NamedTuple):
@@ -57,16 +58,19 @@ def bound(problem: Problem, prices: np.ndarray) -> float:
 
 def relax(problem: Problem, *, guess: bool = True) -> Relaxed:
     """Look near a guess, where most rows have one action at every price. Widen where that is too narrow."""
-    scale = Scale.of(problem)
+    scale, error = Scale.of(problem), min(0.1, 100 * (len(problem.allowed) / (1 + problem.rows)) ** 0.5)
     centre = _guess(problem, scale) if guess and problem.rows > 2 * SAMPLE else None
-    radius = 64 * scale.price + 0 * problem.allowed if centre is None else 0.1 * centre + 0.003 * scale.price
+    radius = (
+        64 * scale.price + 0 * problem.allowed if centre is None else error * (centre + 0.03 * scale.price)
+    )
     centre = np.zeros(problem.allowed.shape) if centre is None else centre
     for _ in range(_ROUNDS):
         low, high = (centre - radius).clip(0), centre + radius
         chosen, is_open = problem.undecided(low, high)
         rows = np.flatnonzero(is_open)
         rows, chosen[rows] = rows[by_group(problem.groups(rows))], -1
-        rest = problem.of(rows, problem.allowed - problem.totals(chosen)[1])
+        settled = problem.totals(chosen)
+        rest = problem.of(rows, problem.allowed - settled[1])
         mixture = _mix(rest, low, high, centre, scale)
         excess = (mixture.used - rest.allowed) / scale.unit - NUDGE
         excess = np.where(problem.per, excess, excess[0])
@@ -78,7 +82,7 @@ def relax(problem: Problem, *, guess: bool = True) -> Relaxed:
             axis=0
         ).sum() + scale.stake:
             raise Infeasible(mixture.best / scale.price)
-    return Relaxed(chosen, rows, rest, mixture)
+    return Relaxed(chosen, rows, rest, mixture, settled)
 
 
 def by_group(groups: np.ndarray) -> np.ndarray:

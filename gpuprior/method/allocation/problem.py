@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuprior.forest.compiled import inline, kernel
+from gpuprior.runtime import threads
+
+_LEAST_ROWS = 1 << 15  # fewer do not repay waking a thread
 
 
 class Problem(NamedTuple):
@@ -55,7 +58,8 @@ class Problem(NamedTuple):
     def undecided(self, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's action at the `high` prices, and whether any prices down to `low` would change it."""
         chosen, open_ = np.empty(self.rows, np.int16), np.empty(self.rows, bool)
-        _choose(self, low, high, chosen, open_)
+        spans = threads.spans(self.rows, least=_LEAST_ROWS)
+        threads.each(lambda span: _choose(self, span.start, span.stop, low, high, chosen, open_), spans)
         return chosen, open_
 
     def totals(self, chosen: np.ndarray) -> tuple[float, np.ndarray]:
@@ -97,9 +101,15 @@ def cheapest(problem: Problem, prices: np.ndarray, row: int) -> tuple[int, float
 
 @kernel
 def _choose(
-    problem: Problem, low: np.ndarray, high: np.ndarray, chosen: np.ndarray, open_: np.ndarray
+    problem: Problem,
+    start: int,
+    stop: int,
+    low: np.ndarray,
+    high: np.ndarray,
+    chosen: np.ndarray,
+    open_: np.ndarray,
 ) -> None:
-    for row in range(len(chosen)):
+    for row in range(start, stop):
         group, rivalled = group_of(problem, row), False
         best, dearest = cheapest(problem, high[group], row)
         for action in range(len(problem.cost)):

@@ -49,11 +49,11 @@ class _Work(NamedTuple):
 
 
 def improved(
-    problem: Problem, chosen: np.ndarray, prices: np.ndarray, stated: np.ndarray
+    problem: Problem, chosen: np.ndarray, prices: np.ndarray, stated: np.ndarray, margin: float
 ) -> tuple[np.ndarray, float]:
     """Actions that keep each group's limits if these did, and a bound on the cost under the `stated` limits.
 
-    Limits of the whole input are charged for, at prices that make them nearly hold.
+    Limits of the whole input are charged for, at prices that leave about `margin` rows of room.
     """
     own, groups, scale = problem.per | ~problem.per.any(), len(problem.allowed), Scale.of(problem)
     everyone, outer = problem.groups(np.arange(problem.rows)), np.flatnonzero(~own)
@@ -72,7 +72,11 @@ def improved(
         exhaustive = all(threads.each(run, threads.spans(groups, least=256)))
         cost, used = given.totals(found)
         excess = (used - given.allowed)[0, outer] / unit
-        return cost, excess, _Searched(found, charges, cost + charges @ excess if exhaustive else -np.inf)
+        return (
+            cost,
+            excess + margin,
+            _Searched(found, charges, cost + charges @ excess if exhaustive else -np.inf),
+        )
 
     start, tolerance = prices[0, outer] * unit, _TOLERANCE * scale.stake * problem.rows
     mixed, best = cheapest_mixture(trial, start, 0 * start, 4 * start + 64 * scale.stake, tolerance)

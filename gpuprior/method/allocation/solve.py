@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuprior.method.allocation import rounding, search
-from gpuprior.method.allocation.prices import Infeasible, Relaxed, Scale, bound, relax
+from gpuprior.method.allocation.prices import Infeasible, Mixture, Scale, bound, relax
 from gpuprior.method.allocation.problem import Problem
+from gpuprior.runtime.partitions import merge
 
 SPARE = 1e-11  # of a budget, so that fractions keep within it in whatever order they are added
 SEARCHED_ROWS, SEARCHED_NODES = 2000, 20_000
+MARGINS = (0, 4, 32, 256)  # rows of room to aim for, where less could not be mended
 CURVE_ROWS = 1 << 14
 MULTIPLES = (0.0, 0.25, 0.5, 1.0, 1.5, 2.0, 4.0)
 
@@ -27,20 +29,26 @@ class Solution(NamedTuple):
 
 
 def solve(problem: Problem) -> Solution:
-    whole = [
-        at < 0 or np.array_equal(problem.spends[at], np.floor(problem.spends[at])) for at in problem.spend
-    ]
+    whole = [at < 0 or _is_whole(problem.spends[at]) for at in problem.spend]
     within, stated = (
         np.where(whole, np.floor(problem.allowed), problem.allowed * (1 + own)) for own in (-SPARE, SPARE)
     )
     if not problem.rows:
         return Solution(np.empty(0, np.int16), 0.0, 0.0, 0 * problem.allowed, 0 * problem.allowed)
-    relaxed = relax(problem._replace(allowed=within))
-    prices = relaxed.mixture.best
-    chosen, proven = _rounded(problem._replace(allowed=within), relaxed, stated)
-    cost, used = problem.totals(chosen)
-    gap = cost - max(proven, bound(problem._replace(allowed=stated), prices))
-    return Solution(chosen, cost, gap if gap > 1e-13 * abs(cost) else 0.0, used, prices)
+    problem = problem._replace(allowed=within)
+    chosen, rows, rest, mixture, (cost, used) = relax(problem)
+    prices, least = mixture.best, cost + bound(rest._replace(allowed=stated - used), mixture.best)
+    chosen[rows] = own = _rounded(rest, mixture, Scale.of(problem).unit)
+    cost, used = merge((cost, used), rest.totals(own))
+    if _worth_searching(problem) or (used > within).any():
+        chosen, proven = _searched(problem, chosen, prices, stated)
+        (cost, used), least = problem.totals(chosen), max(least, proven)
+    return Solution(chosen, cost, cost - least if cost - least > 1e-13 * abs(cost) else 0.0, used, prices)
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    blocks = np.array_split(values, 1 + len(values) // CURVE_ROWS)
+    return all(np.array_equal(own, np.floor(own)) for own in blocks)
 
 
 def fallbacks(problem: Problem) -> np.ndarray | None:
@@ -49,21 +57,37 @@ def fallbacks(problem: Problem) -> np.ndarray | None:
     return free[problem.cost[free].argmin(axis=0)] if len(free) else None
 
 
-def _rounded(problem: Problem, relaxed: Relaxed, stated: np.ndarray) -> tuple[np.ndarray, float]:
-    """And a bound on the cost under the `stated` limits, where a search has proved one."""
-    chosen, rows, rest, mixture = relaxed
-    own = fallbacks(rest) if len(problem.action) == 1 else None  # for one limit, filling is ranking
-    if own is None:
-        own = rounding.follow(rest, mixture, Scale.of(problem).unit)
-        rounding.mend(rest, own, mixture.best)
-    rounding.fill(rest, own, mixture.best)
-    chosen[rows] = own
-    prices, spent, proven, found = mixture.best, problem.spend >= 0, -np.inf, [chosen]
-    if (spent & problem.per).any() if problem.per.any() else spent.any() and problem.rows <= SEARCHED_ROWS:
-        searched, proven = search.improved(problem, chosen, prices, stated)
-        rounding.fill(problem, searched, prices)
-        found.append(searched)
-    kept = [own for own in found if _mended(problem, own, prices)] or [_by_milp(problem, found[-1], prices)]
+def _rounded(problem: Problem, mixture: Mixture, unit: np.ndarray) -> np.ndarray:
+    chosen = fallbacks(problem) if len(problem.action) == 1 else None  # for one limit, filling is ranking
+    if chosen is None:
+        chosen = rounding.follow(problem, mixture, unit)
+        rounding.mend(problem, chosen, mixture.best)
+    rounding.fill(problem, chosen, mixture.best)
+    return chosen
+
+
+def _worth_searching(problem: Problem) -> bool:
+    """Whether few rows may share a budget."""
+    spent = problem.spend >= 0
+    return bool(
+        (spent & problem.per).any() if problem.per.any() else spent.any()
+    ) and problem.rows <= SEARCHED_ROWS * len(problem.allowed)
+
+
+def _searched(
+    problem: Problem, chosen: np.ndarray, prices: np.ndarray, stated: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Actions that keep every limit, and a bound on the cost under the `stated` limits if one was proved."""
+    proven, kept = -np.inf, [chosen] if _mended(problem, chosen, prices) else []
+    if _worth_searching(problem):
+        for margin in MARGINS:
+            searched, least = search.improved(problem, chosen, prices, stated, margin)
+            rounding.fill(problem, searched, prices)
+            proven = max(proven, least)
+            if _mended(problem, searched, prices):
+                kept.append(searched)
+                break
+    kept = kept or [_by_milp(problem, chosen, prices)]
     return min(kept, key=lambda own: problem.totals(own)[0]) if len(kept) > 1 else kept[0], proven
 
 
