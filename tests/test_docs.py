@@ -35,6 +35,9 @@ def test_a_pages_commands_and_python_run(page, tmp_path, monkeypatch):
     for seed, name in enumerate(("loans", "held_out", "applications/today")):
         loans(1000, seed).to_parquet(f"{name}.parquet")
     Path("job.toml").write_text(blocks(REFERENCE, "toml")[0])
+    if "team.toml" in page.read_text():
+        Path("bank").mkdir()
+        Path("bank/team.toml").write_text(blocks(page, "toml")[0])
     if "model.txt" in page.read_text():
         rows = loans().astype({"area": "category"})
         theirs = lightgbm.LGBMClassifier(n_estimators=10, verbose=-1)

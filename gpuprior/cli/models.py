@@ -17,7 +17,7 @@ from gpuprior.files.location import Location
 from gpuprior.files.sources import Source
 from gpuprior.model.fitted import Model
 from gpuprior.model.watch import NOT_CHECKED, shift_notices
-from gpuprior.runtime.device import Device, gpu_fault
+from gpuprior.runtime.device import Device
 from gpuprior.runtime.partitions import Runner
 from gpuprior.score import run
 from gpuprior.score.output import Output
@@ -41,9 +41,7 @@ def with_costs_from(model: Model, costs: str | None) -> Model:
 def device_for(runner: Runner, shared: Shared, asked: str | None = None) -> Device:
     asked = "cuda" if (shared.cluster, shared.device) == ("cuda", "auto") else asked or shared.device
     device = runner.device(asked)
-    why = (
-        f" No GPU is used: {gpu_fault()}." if (asked, device) == ("auto", "cpu") and not runner.remote else ""
-    )
+    why = " No GPU is usable here: `gpuprior doctor` says why." * ((asked, device) == ("auto", "cpu"))
     terminal.notice(f"Device: {device}, {runner}.{why}")
     return device
 
