@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gpuprior.method.reasons import Reasons
     from gpuprior.method.rules import Rule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckError",
     "CostSensitiveClassifier",

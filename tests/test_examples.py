@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from loans import refusal, succeed
+from loans import loans, refusal, succeed
 
 JOBS = Path(__file__).parent.parent / "jobs"
 
@@ -75,6 +75,10 @@ def test_insurance():
 def test_every_job_file_runs(tmp_path):
     jobs = shutil.copytree(JOBS, tmp_path / "jobs", ignore=shutil.ignore_patterns("out"))
     example("synthetic")["main"](30_000, jobs / "out/synthetic")
+    borrowers = loans(2000).eval("C_FN = 10 * amount").eval("C_FP = amount")
+    borrowers["SeriousDlqin2yrs"] = (borrowers.pop("outcome") == "bad").astype(int)
+    borrowers[:1000].to_parquet(jobs / "train.parquet")  # for credit.toml, whose own data is not shipped
+    borrowers[1000:].to_parquet(jobs / "test.parquet")
     for job in jobs.glob("*.toml"):
         succeed("tune" if "[tune]" in job.read_text() else "run", job)
     assert pd.read_csv(jobs / "out/mushrooms.csv").query(

@@ -10,11 +10,15 @@ from pathlib import Path
 
 import numba
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xgboost
+from loans import in_a_process, loans
 from numba.core.errors import NumbaError
 
 from gpuprior import PriorClassifier
+from gpuprior.files.writers import parquet_writer
 from gpuprior.forest import compiled
 from gpuprior.forest.xgb import first_line
 
@@ -114,6 +118,39 @@ def test_a_damaged_cache_costs_one_compilation(cached, damage):
     for hits in (0, 2):
         kernel = doubling()
         assert (kernel(2), kernel(0.25), kernel.stats.cache_hits.total()) == (4, 0.5, hits)
+
+
+def test_numba_still_runs_cached_kernels_without_loading_its_compiler(workspace):
+    command = (
+        "score",
+        "loans.gpuprior",
+        "new.parquet",
+        "--out",
+        "out.parquet",
+        "--overwrite",
+        "--device",
+        "cpu",
+    )
+    loans(50).to_parquet("new.parquet")
+    in_a_process(*command)
+    script = """
+import runpy, sys
+try:
+    runpy.run_module("gpuprior", run_name="__main__")
+finally:
+    print("numba.np.linalg" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, *command], text=True).endswith("\nFalse\n")
+
+
+def test_arrow_still_reads_our_parquet_with_the_types_that_we_record(tmp_path):
+    schema = pa.schema({"label": pa.string(), "when": pa.timestamp("s", "Europe/Paris")})
+    table = pa.table({"label": ["a", "b"], "when": [0, 1]}, schema)
+    with (tmp_path / "out.parquet").open("wb") as file, parquet_writer(file, schema) as writer:
+        writer.write(table.set_column(0, "label", table["label"].dictionary_encode()))
+    found = pq.read_table(tmp_path / "out.parquet")
+    assert (found["label"].type, found["when"].type.tz) == (pa.string(), "Europe/Paris")
+    assert found.to_pylist() == table.to_pylist()
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(cached):

@@ -65,11 +65,13 @@ def demo(
 
 @app.command()
 @with_shared
-def run(shared: Shared, job: JobFile, changes: Changes = None, overwrite: Overwrite = False) -> None:
+def run(
+    shared: Shared, job: JobFile, changes: Changes = None, allow: Allow = None, overwrite: Overwrite = False
+) -> None:
     """Train; then evaluate data.test and score data.score, where given."""
     from gpuprior.cli import jobs
 
-    jobs.carry_out(job, changes, shared, whole=True, overwrite=overwrite)
+    jobs.carry_out(job, changes, shared, whole=True, allow=allow or (), overwrite=overwrite)
 
 
 @app.command()

@@ -147,6 +147,7 @@ def carry_out(
     *,
     tune: bool = False,
     whole: bool = False,
+    allow: Sequence[str] = (),
     overwrite: bool = False,
 ) -> Job:
     """Train, and if `whole` go on to test, score and report."""
@@ -184,8 +185,9 @@ def carry_out(
         if inputs.score and output.scores:
             terminal.say("")
             asked = models.output_of(model, output.all_costs, output.contributions, inputs.reference)
+            allow = [*output.allow, *allow]
             summary = models.score(
-                asked, inputs.score, output.scores, runner, device, output.keep, output.allow, overwrite
+                asked, inputs.score, output.scores, runner, device, output.keep, allow, overwrite
             )
             models.fail_on(output.fail_on, summary["verdicts"])
     return job

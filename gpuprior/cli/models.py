@@ -106,9 +106,9 @@ def fail_on(names: Sequence[str], verdicts: dict[str, Any]) -> None:
     asked = {name: verdicts[name] for name in names if name in verdicts}
     for name, own in asked.items():
         if own["good"] is None:
-            terminal.warning(f'The verdict "{name}" neither passed nor failed. {own["text"]}')
+            terminal.warning(f'The check "{name}" neither passed nor failed. {own["text"]}')
     if failed := [
-        f'The verdict "{name}" is false. {own["text"]}' for name, own in asked.items() if own["good"] is False
+        f'The check "{name}" failed. {own["text"]}' for name, own in asked.items() if own["good"] is False
     ]:
         raise CheckError(" ".join(failed))
 

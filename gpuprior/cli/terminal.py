@@ -96,7 +96,7 @@ def progress(rows: int | None) -> Iterator[Callable[[int], None]]:
 
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {_cell(own)}" for key, own in value.items())
+        return ", ".join(f"{key}: {_cell(own)}" for key, own in value.items())
     if isinstance(value, list):
         return ", ".join(map(_cell, value))
     if isinstance(value, float):
@@ -117,6 +117,13 @@ def _trees(model: dict[str, Any]) -> str:
         return f"{model['trees']:,}, from {rounds[0]:,} of the {saved}"
     folds = f"{len(rounds)} folds that grew " * (len(rounds) > 1)
     return f"{model['trees']:,}, from {folds}{_cell(rounds)} rounds"
+
+
+def _calibration(strength: float, slope: float) -> str:
+    leaves = (
+        f"leaves refitted at strength {strength:g}" if strength else "refitting the leaves gained nothing"
+    )
+    return f"{leaves}; the trees' sum is scaled by {slope:.3f}"
 
 
 def _learnt(model: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -140,12 +147,7 @@ def _learnt(model: dict[str, Any]) -> list[tuple[str, Any]]:
             "not probabilities",
             (cause := (model["imported"] or {}).get("reweighted_by")) and f"because of {cause}",
         ),
-        (
-            "calibration",
-            f"leaf strength {calibration['strength']:g}, slope {calibration['slope']:.3f}"
-            if calibration
-            else "none",
-        ),
+        ("calibration", _calibration(**calibration) if calibration else "none"),
         ("variants", f"{variants['count']} at scale {variants['scale']:g}" if variants["count"] else "none"),
         (f"held-out {'log loss' if model['classes'] else 'deviance'}", model["held_out_loss"]),
         *(
@@ -197,7 +199,9 @@ def recalibration(model: dict[str, Any], seconds: float, path: object) -> str:
         ("slope", found["slope"]),
         ("model", str(path)),
     ]
-    return f"Calibrated on {found['rows']:,} rows in {seconds:.1f} s\n{table(lines, '  ')}"
+    advice = "\nThe loss did not fall. Prefer the new model only if the old one's totals were off."
+    heading = f"Calibrated on {found['rows']:,} rows in {seconds:.1f} s"
+    return f"{heading}\n{table(lines, '  ')}{advice * (losses['after'] > losses['before'])}"
 
 
 def description(model: dict[str, Any]) -> str:
@@ -205,14 +209,17 @@ def description(model: dict[str, Any]) -> str:
         (key, model[key]) for key in ("task", "target", "classes", "positive") if model[key] not in (None, [])
     ]
     costs: list[tuple[str, Any]] = [
-        ("costs", f"{action}: {_cell(by_class)}") for action, by_class in (model["costs"] or {}).items()
+        (
+            f"cost of {action}",
+            "; ".join(f"{_cell(own)} if the class is {label}" for label, own in each.items()),
+        )
+        for action, each in (model["costs"] or {}).items()
     ]
     costs += [("limit", own) for own in model["limits"]]
-    costs += (
-        [("reasons", {key: own for key, own in model["reasons"].items() if own is not None})]
-        if model["reasons"]
-        else []
-    )
+    reasons = {key: own for key, own in (model["reasons"] or {}).items() if own}
+    groups = reasons.pop("groups", {})
+    costs += [("reasons", "; ".join(f"{key} {_cell(own)}" for key, own in reasons.items()))] * bool(reasons)
+    costs += [("reason group", f"{name}: {_cell(list(members))}") for name, members in groups.items()]
     features = {feature["name"]: feature for feature in model["features"]}
 
     def column(name: str) -> tuple[str, ...]:
@@ -231,11 +238,13 @@ def _limits(found: dict[str, Any]) -> list[str]:
     if "limits" not in found:
         return []
     keys = "limit", "allowed", "used", "price"
-    cost, gap = _cell(found["expected_cost"]), _cell(found["gap"])
+    gap = found["gap"] and f"at most {_cell(found['gap'])} above "
     return [
         "",
         table([keys, *([own[key] for key in keys] for own in found["limits"])], "  "),
-        f"  The expected cost is {cost}. No allocation within these limits saves more than {gap} of it.",
+        "  A price is what one more row, or one more unit of budget, would save.",
+        f"  The expected cost is {_cell(found['expected_cost'])}, "
+        f"which is {gap or ''}the least possible within these limits.",
     ]
 
 

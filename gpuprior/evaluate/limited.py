@@ -34,17 +34,20 @@ def decided(model: Model, batches: list[Undecided]) -> tuple[Tally, dict[str, An
         )
         return Allocation.of(costs, claims, len(rows))
 
-    ours = allocation(sums.MODEL)
-    chosen = {name: (ours if name == sums.MODEL else allocation(name)).chosen for name in batches[0].beliefs}
-    response = np.concatenate([own.beliefs[sums.MODEL] for own in batches], axis=1)
-    if (ranked := ours.by_probability(response, rows.costs)) is not None:
-        chosen["ranking"] = ranked
-    theirs = chosen.pop(rival.RIVAL, None)
+    def with_its_ranking(name: str, own: Allocation) -> dict[str, np.ndarray]:
+        response = np.concatenate([batch.beliefs[name] for batch in batches], axis=1)
+        ranked = own.by_probability(response, rows.costs)
+        return {sums.MODEL: own.chosen} | ({} if ranked is None else {"ranking": ranked})
+
+    others = [name for name in batches[0].beliefs if name not in (sums.MODEL, rival.RIVAL)]
+    baselines, ours = {name: allocation(name).chosen for name in others}, allocation(sums.MODEL)
+    chosen = with_its_ranking(sums.MODEL, ours) | baselines
 
     found = sums.of_decisions(model, rows, chosen)
-    if theirs is not None:
-        own_sums = sums.of_decisions(model, rows, chosen | {sums.MODEL: theirs})
-        found["against"] = rival.swapped(model, rows, chosen[sums.MODEL], theirs) + Tally(own=own_sums)
+    if rival.RIVAL in batches[0].beliefs:
+        theirs = with_its_ranking(rival.RIVAL, allocation(rival.RIVAL)) | baselines
+        swaps = rival.swapped(model, rows, chosen[sums.MODEL], theirs[sums.MODEL])
+        found["against"] = swaps + Tally(own=sums.of_decisions(model, rows, theirs))
     for column in batches[0].segments:
         found[f"by {column}"] = Tally(
             {

@@ -54,7 +54,8 @@ def figures(result: Findings) -> Figures:
             "spread": _spread(result, subject),
         }
     else:
-        drawn["deciles"] = _reliability(result, "predicted, by decile", "observed")
+        rate = " rate" * bool(result.model["prior"]["exposure"])
+        drawn["deciles"] = _reliability(result, f"predicted{rate}, by decile", f"observed{rate}")
     if "total_cost" in result:
         costs = {
             f'always "{result["best_constant_action"]}"': result["best_constant_cost"],

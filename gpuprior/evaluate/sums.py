@@ -79,9 +79,14 @@ def _claim(response: Array, truth: Array, loss: Loss) -> tuple[Array, Array]:
     return response[at], truth[at]
 
 
-def _curve(model: Model, said: Array, happened: Array, weight: Array, bins: int) -> Array:
+def _curve(model: Model, rows: LabelledRows, said: Array, happened: Array, bins: int) -> Array:
     """By the score's bin: weight, predicted, observed, squared residuals, squared weights and rows."""
-    loss = model.loss
+    loss, weight = model.loss, rows.weight
+    if (
+        model.prior.exposure
+    ):  # totals would be sorted mostly by their exposure, which is not the model's doing
+        exposure = rows.xp.exp(rows.log_exposure[0])
+        said, happened, weight = said / exposure, happened / exposure, weight * exposure
     if loss.task == "classification":
         place = _log_odds_bins(said, 1 - said, bins=bins)
     else:
@@ -164,7 +169,7 @@ def of(model: Model, rows: LabelledRows, stages: Mapping[str, Array], detail: De
     drawn = {"before": stages["trees"]} if "trees" in stages else {}
     for name, own in (drawn | {"after": response}).items():
         said, happened = _claim(own, truth, loss)
-        sums[f"curve {name}"] = _curve(model, said, happened, weight, detail.curve)
+        sums[f"curve {name}"] = _curve(model, rows, said, happened, detail.curve)
         if drawn and loss.task == "classification":
             sums[f"spread {name}"] = histogram(_even_bins(said, bins=SPREAD_BINS), [weight], SPREAD_BINS)[0]
     if loss.task == "classification":

@@ -1,5 +1,6 @@
 """Input files: their columns, cutting them into partitions, and reading each as tables."""
 
+import logging
 import re
 import uuid
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,10 @@ from gpuprior.files.delimited import Header
 from gpuprior.files.location import Location
 from gpuprior.runtime import threads
 
+log = logging.getLogger(__name__)
+
 PARTITION_ROWS = 1 << 21
+WORTH_SPREADING = 100_000  # rows
 
 
 @dataclass(frozen=True)
@@ -264,6 +268,17 @@ class Source:
             except pa.ArrowException:
                 fields.append(pa.field(name, pa.string()))
         return pa.schema(fields)
+
+    def say_if_too_few_for(self, workers: int) -> None:
+        units = sum(len(piece.groups) or 1 for piece in self.files)
+        if units < workers and sum(piece.rows for piece in self.files) > WORTH_SPREADING:
+            why = (
+                "A CSV file cannot be cut, since only a read from its start tells which line breaks are in "
+                "quotes. Split it into several files, or convert it to Parquet."
+                if self.rows is None
+                else "Parquet is cut only between row groups. Write it with smaller ones."
+            )
+            log.warning("%s gives work to only %d of the %d workers. %s", self.where, units, workers, why)
 
     def partitions(self, *, wanted: int, least_rows: int = 1) -> list[list[Piece]]:
         """About `wanted` partitions, in input order: large files are cut and small ones joined."""

@@ -1,7 +1,8 @@
 """Encoded rows: all that the method sees of the data. Each kind adds to the one before."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -102,3 +103,21 @@ def concatenate(parts: Sequence[R]) -> R:
         for name in first.arrays()
     }
     return replace(first, **joined)
+
+
+def gathered(parts: Iterator[R], most: int) -> R:
+    """Like `concatenate`, but it holds only a few parts at once. They have at `most` that many rows."""
+    first = next(parts)
+    if len(first) == most:
+        return first
+    whole = {
+        name: first.xp.empty_like(array, shape=(*array.shape[:-1], most))
+        for name, array in first.arrays().items()
+    }
+    done = 0
+    for part in chain([first], parts):
+        for name, array in part.arrays().items():
+            first.xp.copyto(whole[name][..., done : done + len(part)], array, casting="safe")
+        done += len(part)
+    joined = replace(first, **whole)
+    return joined if done == most else joined.at(first.xp.arange(done))

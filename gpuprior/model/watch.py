@@ -26,6 +26,7 @@ NOT_CHECKED = (
 )
 LARGE_SHIFT = 0.05  # of the rows that are missing, unseen or out of range; it must also be beyond chance
 ALMOST_ALL = 0.95
+LEFT = 0.2  # a broken column has at most this share of the values that it had in training
 SPARSE = 0.9  # a column that was missing this often in training cannot be said to break
 LONGEST_QUOTE = 60  # times training's top decile of exposure: a year in weeks, but not in days
 GLANCE = 64  # rows
@@ -216,7 +217,7 @@ class Watch:
             absent, before = (own["missing"] + own.get("unseen", 0) if own else 1.0 for own in (now, then))
             if not then and now["unseen"] >= ALMOST_ALL:  # an imported model has no record to compare with
                 yield column.name, f"is {now['unseen']:.0%} categories that the model has not seen"
-            elif absent >= ALMOST_ALL and before < SPARSE and _surprise(absent, before) * rows > NO_CHANCE:
+            elif _has_emptied(absent, before, rows):
                 how = (
                     "missing" if now["missing"] >= now["unseen"] else "categories that the model has not seen"
                 )
@@ -228,6 +229,11 @@ class Watch:
             ):
                 what = "meets the same prior rule, or none," if column.categories else "has one value"
                 yield column.name, f"{what} in all {rows:,} rows, which was not so in training"
+
+
+def _has_emptied(absent: float, before: float, rows: int) -> bool:
+    far = before < SPARSE and absent >= max(ALMOST_ALL, 1 - LEFT * (1 - before))
+    return far and _surprise(absent, before) * rows > NO_CHANCE
 
 
 def _surprise(share: float, expected: float) -> float:
@@ -271,7 +277,7 @@ def shift_notices(columns: dict[str, dict[str, Any]]) -> list[str]:
 def shift_verdict(model: Model, observed: Observed, columns: dict[str, dict[str, Any]]) -> dict[str, Any]:
     broken = [f'Column "{name}" {how}.' for name, how in Watch(model).broken(observed)]
     if found := broken + shift_notices(columns):
-        more = [f"The table of columns has {len(found) - 3} more."] if len(found) > 3 else []
+        more = [f"The report and the summary list {len(found) - 3} more."] if len(found) > 3 else []
         return {"good": False, "text": " ".join(found[:3] + more)}
     if not model.distributions:
         return {"good": None, "text": NOT_CHECKED}

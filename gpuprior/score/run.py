@@ -121,6 +121,7 @@ def score(
     """Score every row of `source` into `out`, and return the summary that is left beside it."""
     began = time.perf_counter()
     check_output(out, source, overwrite=overwrite)
+    source.say_if_too_few_for(runner.workers)
     in_parts = runner.remote or not is_file(out)
     if in_parts and not overwrite:
         source = _as_begun(source, _parts_of(out))

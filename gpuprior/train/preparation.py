@@ -1,10 +1,12 @@
 """From a dataset to encoded rows, and all of a model that comes before its prior and its trees."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
+import pyarrow as pa
 
 from gpuprior.data import profile
 from gpuprior.data.dataset import GROUP, WEIGHT, Dataset, Labelling, Tables
@@ -17,11 +19,11 @@ from gpuprior.errors import MOST_COLUMNS, InputError, nearest, quoted
 from gpuprior.forest.nodes import Forest
 from gpuprior.method import densities, priors, sampling
 from gpuprior.method.losses import Loss
-from gpuprior.method.rows import LabelledRows, concatenate
+from gpuprior.method.rows import LabelledRows, gathered
 from gpuprior.model import labelled
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.device import Device
-from gpuprior.runtime.partitions import Partitions
+from gpuprior.runtime.partitions import Partitions, merge
 from gpuprior.train import directions, folds, parameters
 from gpuprior.train.roles import Roles
 from gpuprior.train.settings import Settings
@@ -136,14 +138,24 @@ def _new_rows(model: Model, data: Dataset, device: Device) -> tuple[Labelled, np
 def _encode(
     model: Model, tables: Tables, labelling: Labelling, device: Device
 ) -> tuple[Labelled, np.ndarray]:
-    """Each partition's rows, and the unseen labels. Weights allow for exposure, and have a mean of 1."""
+    """Each partition's rows, and the unseen labels. Weights allow for exposure, and have a mean of 1.
+
+    This uses the tables up, so that they and the rows are never both whole in memory.
+    """
 
     def encoded(own: list[Table]) -> tuple[LabelledRows, np.ndarray, int]:
-        each = (labelled.encode(model, table, labelling, device) for table in own)
-        rows, unseen, unexposed, _ = zip(*each, strict=True)
-        joined = concatenate(rows)
+        counts = []
+
+        def in_turn() -> Iterator[LabelledRows]:
+            while own:
+                found = labelled.encode(model, own.pop(0), labelling, device)
+                pa.default_memory_pool().release_unused()
+                counts.append((found.unseen, found.unexposed))
+                yield found.rows
+
+        joined = gathered(in_turn(), sum(map(len, own)))
         weight = joined.weight * model.loss.precision(joined.log_exposure)
-        return replace(joined, weight=weight), np.sum(unseen, axis=0), sum(unexposed)
+        return replace(joined, weight=weight), *reduce(merge, counts)
 
     parts = tables.map(encoded)
     sizes, weight, unseen, unexposed = parts.sum(

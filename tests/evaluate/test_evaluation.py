@@ -139,7 +139,7 @@ def test_users_text_stays_text_on_the_page_in_the_plots_and_on_the_terminal(name
     )
     assert f"{name} is {name}" in succeed("inspect", tmp_path / "model").out
     assert (
-        f"decisions  {name} "
+        f"decisions  {name}: "
         in succeed("score", tmp_path / "model", tmp_path / "rows.csv", "--out", tmp_path / "out.csv").out
     )
 

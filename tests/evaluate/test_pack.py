@@ -152,7 +152,7 @@ def test_a_scheduler_can_fail_on_a_verdict(workspace):
     failed = run(*command, "calibration")
     assert (failed.code, json.loads(failed.out)["verdicts"]["calibration"]["good"]) == (3, False)
     assert re.search(
-        r'^\d{4}-\d\d-\d\dT[\d:]+[-+]\d{4} ERROR Error: The verdict "calibration" is false',
+        r'^\d{4}-\d\d-\d\dT[\d:]+[-+]\d{4} ERROR Error: The check "calibration" failed',
         failed.err,
         re.MULTILINE,
     )
@@ -237,3 +237,33 @@ def test_an_incumbent_must_expect_something_of_the_same_target(device):
 def test_weighted_segments_costs_add_up():
     found = MODEL.evaluate(NEW, NEW_Y, NEW.age**2, by=["age"])
     assert sum(own["total_cost"] for own in found["by"]["age"].values()) == pytest.approx(found["total_cost"])
+
+
+def test_with_an_exposure_bands_are_of_rates_and_of_equal_exposure(device):
+    rng = np.random.default_rng(0)
+    policies = pd.DataFrame({"risk": rng.normal(size=8000), "years": rng.lognormal(0, 1.5, 8000)})
+    claims = rng.poisson(0.2 * np.exp(policies.risk) * policies.years)
+    model = PriorRegressor(task="count", prior=Prior(exposure="years"), features=["risk"], **QUICK)
+    expected = model.fit(policies, claims).predict(policies)
+    bands = pd.DataFrame(model.set_params(device=device).evaluate(policies, claims)["bands"])
+    by_rate = policies.assign(predicted=expected, observed=claims).iloc[np.argsort(expected / policies.years)]
+    totals = by_rate.groupby(np.repeat(bands.index, bands.rows)).sum()
+    np.testing.assert_allclose(bands.predicted, totals.predicted / totals.years, rtol=0.03)
+    np.testing.assert_allclose(totals.years, policies.years.sum() / len(bands), rtol=0.6)
+
+
+def test_a_sparse_column_that_grows_sparser_is_not_broken_and_a_job_can_allow_one_that_is(workspace):
+    def rows(name, known):
+        table = loans(4000, seed=len(name))
+        table.assign(income=table.income.where(np.arange(4000) % 100 < known)).to_parquet(name)
+
+    rows("train.parquet", 12), rows("later.parquet", 4), rows("empty.parquet", 1)
+    Path("sparse.toml").write_text(
+        "data = "
+        '{ train = "train.parquet", score = "later.parquet", target = "outcome", features = ["income"] }\n'
+        'model = { path = "m", n_estimators = 20 }\noutput = { scores = "scores.parquet" }'
+    )
+    assert 'Column "income" has shifted' in succeed("run", "sparse.toml").err
+    broken = run("run", "sparse.toml", "--set", "data.score=empty.parquet")
+    assert (broken.code, broken.err.endswith("pass --allow income.\n")) == (3, True)
+    succeed("run", "sparse.toml", "--set", "data.score=empty.parquet", "--allow", "income")

@@ -11,6 +11,7 @@ import pytest
 from gpuprior.forest import walk
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.samples import random_forest, random_rows
+from gpuprior.forest.shap.plan import Plan
 from gpuprior.runtime.device import cast, histogram, move, namespace
 
 
@@ -108,6 +109,17 @@ def test_the_leaf_kernels_need_few_registers(compiled, leaves):
     assert compiled("label", lambda: walk.Leaves.of(forest, matrix)).registers <= 32
     assert compiled("gather", lambda: found.gather(forest.leaf_values)).registers <= 32
     assert compiled("scatter", lambda: found.scatter(residuals)).registers <= 32
+
+
+@pytest.mark.parametrize(("name", "depth"), [("look_up", 4), ("tour", 12)])
+def test_the_contribution_kernels_keep_to_their_registers(compiled, name, depth):
+    from gpuprior.forest.shap import cuda_kernels
+
+    forest = random_forest(0, trees=2, features=20, leaves=200, depth=depth)
+    matrix = move(random_rows(0, forest, 3).T, "cuda")
+    for kernel in (cuda_kernels.tables_kernel, cuda_kernels.tour_kernel):
+        kernel.cache_clear()
+    assert compiled(name, lambda: Plan.of(forest).contributions(matrix)).spilt == 0
 
 
 @pytest.mark.parametrize("name", ["narrow", "widen", "add_in_fixed_point", "from_fixed_point"])

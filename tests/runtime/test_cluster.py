@@ -67,6 +67,18 @@ def process_of_a_worker(client):
     return next(iter(client.run(os.getpid).values()))
 
 
+def test_a_run_says_why_one_large_file_is_not_spread(client, workspace, monkeypatch):
+    monkeypatch.setattr("gpuprior.files.sources.WORTH_SPREADING", 100)
+    loans(300).to_csv("one.csv", index=False)
+    loans(300).to_parquet("one.parquet")
+    loans(300).to_parquet("two.parquet", row_group_size=150)
+    said = succeed("score", "loans.gpuprior", "one.csv", "--out", "parts", *on(client)).err
+    assert "only 1 of the 2 workers. A CSV file cannot be cut" in said
+    assert "between row groups" in succeed("evaluate", "loans.gpuprior", "one.parquet", *on(client)).err
+    assert "gives work" not in succeed("evaluate", "loans.gpuprior", "two.parquet", *on(client)).err
+    assert "gives work" not in succeed("evaluate", "loans.gpuprior", "one.csv").err
+
+
 def test_a_cluster_that_we_start_listens_only_on_the_loopback(client):
     import psutil
 

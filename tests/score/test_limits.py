@@ -186,6 +186,9 @@ def test_evaluation_keeps_the_limits_for_every_way_to_decide(model, device, tmp_
     assert found["against"]["total_cost"] == pytest.approx(
         paid(rival.decide(NEW, limits=LIMITS).decision).sum()
     )
+    alone = rival.evaluate(NEW, TRUTH, limits=LIMITS[:1])["ranking_cost"]
+    beside = model.evaluate(NEW, TRUTH, limits=LIMITS[:1], against=rival)
+    assert beside["against"]["ranking_cost"] == pytest.approx(alone)
     assert {area: own["total_cost"] for area, own in found["by"]["area"].items()} == pytest.approx(
         dict(costs.groupby(NEW.area).sum())
     )
