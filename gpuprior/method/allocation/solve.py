@@ -103,7 +103,7 @@ def _by_milp(problem: Problem, chosen: np.ndarray, prices: np.ndarray) -> np.nda
     """Where every action has a limit, it may take a chain of moves to keep them all."""
     from scipy import optimize, sparse
 
-    over = (rounding.room_of(problem, chosen) < 0)[:, problem.per].any(axis=1)
+    over = np.logical_or.reduce(rounding.room_of(problem, chosen)[:, problem.per] < 0, axis=1)
     everyone = np.arange(problem.rows)
     costs = np.sort(rounding.priced(problem, prices, everyone), axis=0)
     rows = np.lexsort([costs[:2][-1] - costs[0], ~over[problem.groups(everyone)]])[:SEARCHED_ROWS]
