@@ -215,8 +215,7 @@ def calibrate(
         if key in Settings.model_fields and key != "solver"
     }
     with shared.runner() as runner:
-        data, began = models.labelled(model, source, runner, *labelling), time.perf_counter()
-        data = replace(data, labelling=data.labelling._replace(group=group))
+        data, began = models.labelled(model, source, runner, *labelling, group), time.perf_counter()
         settings, device = Settings.checked(recorded, path), models.device_for(runner, shared)
         trained = pipeline.train(data, Roles(data.labelling), settings, runner, device, start=model)
         allowed = match_names(tuple(allow), model.needs_to_decide)

@@ -133,6 +133,7 @@ def labelled(
     target: str | None = None,
     weight: str | None = None,
     sampled: bool | None = None,
+    group: str | None = None,
 ) -> FileDataset:
     """Rows whose target and weights go by training's names, unless these are given."""
     target = target or model.target.column
@@ -144,4 +145,4 @@ def labelled(
             log.warning(
                 '%s lacks the weight column "%s", so every row counts the same.', source.where, model.weight
             )
-    return FileDataset(source, Labelling(target, weight), runner, sampled)
+    return FileDataset(source, Labelling(target, weight, group), runner, sampled)

@@ -120,9 +120,7 @@ def _trees(model: dict[str, Any]) -> str:
 
 
 def _calibration(strength: float, slope: float) -> str:
-    leaves = (
-        f"leaves refitted at strength {strength:g}" if strength else "refitting the leaves gained nothing"
-    )
+    leaves = f"leaves refitted at strength {strength:g}" if strength else "leaves left as they grew"
     return f"{leaves}; the trees' sum is scaled by {slope:.3f}"
 
 
@@ -187,13 +185,7 @@ def training(model: dict[str, Any], seconds: float, path: object) -> str:
 
 def recalibration(model: dict[str, Any], seconds: float, path: object) -> str:
     found = model["recalibrations"][-1]
-    losses = dict(
-        zip(
-            ("before", "after"),
-            (found["held_out"][key] for key in ("trees", list(found["held_out"])[-1])),
-            strict=True,
-        )
-    )
+    losses = {"before": found["held_out"]["trees"], "after": list(found["held_out"].values())[-1]}
     lines = [
         (f"held-out {'log loss' if model['classes'] else 'deviance'}", losses),
         ("slope", found["slope"]),
