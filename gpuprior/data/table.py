@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from gpuprior.data import dates, spelling
+from gpuprior.data.packed import Packed
 from gpuprior.data.spelling import Dialect, Text
 from gpuprior.errors import MOST_COLUMNS, InputError, nearest, quoted
 from gpuprior.runtime.device import Array, Device, arrays_on, device_of, move, namespace, to_host, using
@@ -65,6 +66,8 @@ def require(names: Sequence[str], wanted: Sequence[str], source: str, purpose: s
 
 def _on_host(column: Any) -> Any:
     """A host column as a NumPy array of numbers, or else as one Arrow array."""
+    if isinstance(column, Packed):
+        return _on_host(column.unpacked())
     if isinstance(column, pa.ChunkedArray):
         return _on_host(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
     if isinstance(column, pa.Array):
@@ -121,6 +124,10 @@ class Table:
         else:
             columns = self.columns[:, rows]
         return replace(self, columns=columns, positions=self.positions[rows])
+
+    def packed(self) -> "Table":
+        """The same Arrow columns, to be held for long."""
+        return replace(self, columns=list(map(Packed.of, self.columns)))
 
     def renamed(self, names: tuple[str, ...]) -> "Table":
         return self if names == self.names else replace(self, names=names)

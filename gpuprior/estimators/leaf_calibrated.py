@@ -1,5 +1,6 @@
 """`LeafCalibratedClassifier`: the main model's calibration, for other libraries' trees."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -85,10 +86,11 @@ class LeafCalibratedClassifier(Wrapper):
             answers = [self._answers(estimator, rows_of(X, mask)) for mask in masks]
             boosted = hasattr(estimator, "learning_rate")
             ensemble = Ensemble.of(loss, answers[0], boosted=boosted, classes=len(estimator.classes_))
-            pairs = zip(answers, masks, strict=True)
-            folds.append(
-                Sides(*(ensemble.walked(own, rows.target[at], weight[at], device) for own, at in pairs))
+            training, held = (
+                partial(ensemble.walked, own, rows.target[at], weight[at], device)
+                for own, at in zip(answers, masks, strict=True)
             )
+            folds.append(Sides(training, held()))
             self.estimators_.append(estimator)
             self.ensembles_.append(ensemble)
         self.calibration_ = ensembles.calibrate(folds, loss, self.solver)

@@ -1,9 +1,7 @@
 """Labelled rows in files."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-
-import pyarrow as pa
+from dataclasses import dataclass
 
 from gpuprior.data.batches import Batching
 from gpuprior.data.dataset import Labelling, Rename, Tables
@@ -47,16 +45,11 @@ class FileDataset:
 
     def resident(self, rename: Rename, columns: tuple[str, ...]) -> Tables:
         readings = self._readings(rename, columns, Batching("cpu", len(columns)), each=2)
-        return self.runner.distribute(readings, resident=True).map(lambda own: list(map(_in_pool, own)))
+        return self.runner.distribute(readings, resident=True).map(
+            lambda own: [table.packed() for table in own]
+        )
 
     def streamed(
         self, rename: Rename, columns: tuple[str, ...], batching: Batching, labels: tuple[str, ...] = ()
     ) -> Partitions[Iterable[Table]]:
         return self.runner.distribute(self._readings(rename, columns, batching, each=4, labels=labels))
-
-
-def _in_pool(table: Table) -> Table:
-    """Move a CSV's text from DuckDB's memory to Arrow's pool, which can be given back to the system."""
-    return (
-        table if table.typed else replace(table, columns=[pa.concat_arrays([own]) for own in table.columns])
-    )

@@ -114,7 +114,8 @@ def _leaf_arguments(leaves: "Leaves") -> tuple[Any, ...]:
 def gather(leaves: "Leaves", weights: Array, onto: Array) -> Array:
     rows = leaves.ranks.shape[1]
     out = cp.zeros((leaves.outputs, rows))
-    arrays = cp.asarray(weights, np.float32), (out if onto is None else onto).ravel(), out.ravel()
+    start = out if onto is None else cp.broadcast_to(onto, out.shape)
+    arrays = cp.asarray(weights, np.float32), start.ravel(), out.ravel()
     _launch(kernels.gather_kernel, -(-rows // THREADS), THREADS, *_leaf_arguments(leaves), *arrays)
     return out
 

@@ -68,6 +68,12 @@ def rank_type(starts: np.ndarray) -> np.dtype:
     return np.min_scalar_type(np.diff(starts).max(initial=1) - 1)
 
 
+def leaf_ranks(forest: Forest, matrix: Array) -> Array:
+    """Each row's leaf, counted from the left, trees by rows."""
+    order = forest.order
+    return _label(forest, matrix, order.first[order.leaves].astype(rank_type(order.leaf_starts)))
+
+
 @dataclass(frozen=True, eq=False)
 class Leaves:
     """The one-hot matrix of rows by leaves, held as each row's leaf in each tree."""
@@ -79,9 +85,15 @@ class Leaves:
 
     @classmethod
     def of(cls, forest: Forest, matrix: Array) -> "Leaves":
-        order = forest.order
-        ranks = order.first[order.leaves].astype(rank_type(order.leaf_starts))
-        return cls(_label(forest, matrix, ranks), order.leaf_starts, forest.output, forest.outputs)
+        return cls.ranked(forest, leaf_ranks(forest, matrix))
+
+    @classmethod
+    def ranked(cls, forest: Forest, ranks: Array) -> "Leaves":
+        return cls(ranks, forest.order.leaf_starts, forest.output, forest.outputs)
+
+    def of_trees(self, first: int, stop: int) -> "Leaves":
+        starts = self.starts[first : stop + 1]
+        return Leaves(self.ranks[first:stop], starts - starts[0], self.output[first:stop], self.outputs)
 
     @cached_property
     def layouts(self) -> dict[Any, Any]:

@@ -10,6 +10,12 @@ import numpy as np
 from gpuprior.runtime.device import Array, Device, all_to_host, move, namespace
 
 
+def taken(array: Array, places: Array) -> Array:
+    """Some rows of an array of columns by rows."""
+    # `take` would first copy all of an array in any other order.
+    return array.take(places, axis=-1) if array.flags.c_contiguous else array.T.take(places, axis=0).T
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """What scoring needs: arrays on one device, each of columns by rows. An unused one has no columns."""
@@ -54,10 +60,7 @@ class Rows:
         return replace(self, **{name: array[..., span] for name, array in self.arrays().items()})
 
     def at(self, places: Array) -> Self:
-        def taken(array: Array) -> Array:  # `take` would first copy all of an array in any other order
-            return array.take(places, axis=-1) if array.flags.c_contiguous else array.T.take(places, axis=0).T
-
-        return replace(self, **{name: taken(array) for name, array in self.arrays().items()})
+        return replace(self, **{name: taken(array, places) for name, array in self.arrays().items()})
 
     def on_host(self) -> Self:
         return replace(self, **all_to_host(self.arrays()))

@@ -1,5 +1,6 @@
 """The choice of device, and the few things that NumPy and CuPy cannot do through the same call."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -90,6 +91,12 @@ def release_memory(device: Device) -> None:
     """Hand back what CuPy's pools hold unused, for a library that allocates apart from them."""
     if device == "cuda":
         _gpu().release()
+
+
+def trim_heap() -> None:
+    """Hand back what glibc holds unused. Each thread has a heap of its own, which no other can reuse."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def arrays_on(device: Device) -> Any:

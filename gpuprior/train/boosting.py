@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import xgboost
@@ -13,35 +13,18 @@ from gpuprior.forest.nodes import Forest
 from gpuprior.forest.xgb import learner_in, read_forest
 from gpuprior.method.losses import Loss
 from gpuprior.method.priors import FittedPrior
-from gpuprior.method.rows import FoldedRows, concatenate
+from gpuprior.method.rows import FoldedRows
 from gpuprior.runtime import threads
-from gpuprior.runtime.device import Array, Device, current_gpu, namespace, release_memory
+from gpuprior.runtime.device import Array, Device, current_gpu, release_memory
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.train import handover, stopping
 from gpuprior.train.folds import Split
 from gpuprior.train.handover import Handed
+from gpuprior.train.matrices import Binning
+from gpuprior.train.picked import Picked
 
 T = TypeVar("T")
 R = TypeVar("R")
-Pick = Callable[[FoldedRows], FoldedRows]  # gives the training rows, or the held-out ones
-
-
-BLOCK_CELLS = 1 << 21
-
-
-class _Matrix(xgboost.QuantileDMatrix):
-    """XGBoost reads a matrix's types back in every round, a tenth of a small fit, only to label its dumps."""
-
-    feature_types = xgboost.QuantileDMatrix.feature_types.getter(lambda self: None)  # type: ignore[attr-defined]
-
-
-class Side(NamedTuple):
-    """The training rows or the held-out ones, as XGBoost is to see them."""
-
-    features: Array  # rows by features
-    margin: Array
-    target: Array
-    weight: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +33,7 @@ class Boosting:
     params: dict[str, Any]
     rounds: int
     early_stopping: bool
-    categorical: np.ndarray
-    order: np.ndarray  # in which XGBoost gets the features
-    device: Device
+    binning: Binning
     cuts: Any = None  # a matrix whose bins every fold shares
 
     def __post_init__(self) -> None:
@@ -62,6 +43,10 @@ class Boosting:
             )
         if "eval_metric" in self.params and self._target_scale != 1:
             raise InputError("A target on so extreme a scale cannot have an eval_metric.")
+
+    @property
+    def device(self) -> Device:
+        return self.binning.device
 
     @property
     def _target_scale(self) -> float:
@@ -81,41 +66,10 @@ class Boosting:
         events, hessian = parts.sum(sums)
         return (events or 1) / hessian  # as for counts, an event is worth about 1
 
-    def _picked(self, parts: list[FoldedRows], pick: Pick) -> tuple[Array, FoldedRows]:
-        """Some rows' features, copied a block at a time so that only one copy is ever whole; and the rest."""
-        xp, block = parts[0].xp, max(1, BLOCK_CELLS // len(self.order))
-        picked = [pick(replace(rows, matrix=xp.arange(len(rows))[None])) for rows in parts]
-        rest, order, done = concatenate(picked).featureless, xp.asarray(self.order), 0
-        release_memory(self.device)
-        features = xp.empty((len(rest), len(order)), np.float32)
-        for rows, own in zip(parts, picked, strict=True):
-            for start in range(0, len(own), block):
-                at = own.matrix[0, start : start + block]
-                features[done : done + len(at)] = rows.matrix.T[at][:, order]
-                done += len(at)
-        release_memory(self.device)
-        return features, rest
-
-    def _quantised(self, features: Array, cuts: Any, **fields: Array) -> Any:
-        xp = namespace(features)
-        matrix = _Matrix(
-            features,
-            ref=cuts,
-            feature_types=["c" if categorical else "q" for categorical in self.categorical[self.order]],
-            enable_categorical=True,
-            max_bin=self.params["max_bin"],
-            nthread=threads.count(),
-        )
-        # Set afterwards, weights do not move the bins, which are then the same under every handover.
-        needed = {name: own for name, own in fields.items() if name != "weight" or not (own == 1).all()}
-        matrix.set_info(**{name: xp.ascontiguousarray(own, np.float32) for name, own in needed.items()})
-        return matrix
-
     def sharing_cuts(self, parts: Partitions[FoldedRows]) -> "Boosting":
         if parts.remote:  # a matrix cannot leave the process that made it
             return self
-        cuts = parts.in_step(lambda own: self._quantised(self._picked(own, lambda rows: rows)[0], None))
-        return replace(self, cuts=cuts)
+        return replace(self, cuts=parts.in_step(self.binning.cuts))
 
     def side_by_side(self, parts: Partitions[Any], work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Several fits. On small data a core each beats all cores in turn; a cluster or GPU is full."""
@@ -135,22 +89,30 @@ class Boosting:
         loss, params, scale = self.loss, self.params, self._target_scale
         hand = handover.choose(prior, loss, params, self.device)
 
-        def side(pick: Pick) -> Side:
-            features, rows = self._picked(parts, pick)
-            return Side(features, prior.margin(rows) * scale, rows.target * scale, rows.weight * weight_scale)
+        def labels(picked: Picked) -> tuple[Array, Array, Array]:
+            rows = picked.featureless
+            return prior.margin(rows) * scale, rows.target * scale, rows.weight * weight_scale
 
-        def handed(own: Side, cuts: Any) -> tuple[Any, Handed]:
-            made = hand(loss, own.margin, own.target, own.weight)
-            return self._quantised(own.features, cuts, **made.fields), made._replace(fields={})
+        def handed(picked: Picked, cuts: Any) -> tuple[Any, Handed]:
+            made, xp = hand(loss, *labels(picked)), parts[0].xp
+            fields = {name: xp.ascontiguousarray(own, np.float32) for name, own in made.fields.items()}
+            made = made._replace(fields={})
+            return self.binning.matrix(picked, cuts, fields), made
 
-        matrix, made = handed(side(split.training), self.cuts)
-        release_memory(self.device)
-        callbacks, evals = [stopping.Watch(self.device)], []
+        unshared = self.cuts is None and self.binning.sampled
+        matrix, made = handed(
+            Picked(parts, split.training), self.binning.cuts(parts) if unshared else self.cuts
+        )
+        callbacks, evals, ours = [stopping.Watch(self.device)], [], None
         if self.early_stopping and "eval_metric" in params:
-            evals.append((handed(side(split.held_out), matrix)[0], "held_out"))
+            evals.append((handed(Picked(parts, split.held_out), matrix)[0], "held_out"))
             callbacks.append(xgboost.callback.EarlyStopping(rounds=stopping.patience(params), save_best=True))
         elif self.early_stopping:
-            callbacks.append(stopping.EarlyStopping(loss, params, self.rounds, *side(split.held_out)))
+            held = Picked(parts, split.held_out)
+            ours = stopping.EarlyStopping(
+                loss, params, self.rounds, self._read, held.map(lambda block: block), *labels(held)
+            )
+            callbacks.append(ours)
         release_memory(self.device)
         device = "cpu" if self.device == "cpu" else f"cuda:{current_gpu()}"
         booster = xgboost.train(
@@ -162,7 +124,11 @@ class Boosting:
             callbacks=callbacks,
             verbose_eval=False,
         )
-        forest = read_forest(learner_in(bytes(booster.save_raw("json"))))
-        feature = np.where(forest.left < 0, 0, self.order[forest.feature.clip(0, len(self.order) - 1)])
-        forest = replace(forest, feature=feature.astype(np.int32), categorical=self.categorical)
+        forest = ours.forest if ours else self._read(booster)
         return forest if scale == 1 else forest.with_leaf_values(forest.leaf_values / scale)
+
+    def _read(self, booster: Any) -> Forest:
+        """Its trees, on the features in our order."""
+        forest, order = read_forest(learner_in(bytes(booster.save_raw("json")))), self.binning.order
+        feature = np.where(forest.left < 0, 0, order[forest.feature.clip(0, len(order) - 1)])
+        return replace(forest, feature=feature.astype(np.int32), categorical=self.binning.categorical)

@@ -58,7 +58,7 @@ class Ensemble:
 
 
 def calibrate(folds: list[Sides], loss: Loss, solver: str) -> Calibration:
-    leaves = [fold.training.leaves for fold in folds]
+    leaves = [fold.held_out.leaves for fold in folds]
     sizes, rounds = (
         [int(own.starts[-1]) for own in leaves],
         [len(own.output) / loss.outputs for own in leaves],

@@ -84,7 +84,8 @@ def deal(parts: Partitions[LabelledRows], folds: int, classes: int, seed: int) -
     def least_keys(rows: FoldedRows) -> tuple[list[np.ndarray], ...]:
         keys, target = to_host(rows.key), to_host(rows.target)
         strata = [keys[target == label] for label in range(classes)] or [keys]
-        return tuple([np.unique(own)[: DEALT + 1]] for own in strata)
+        # Asked for counts, NumPy sorts. Its hash table is ten times slower on keys that never repeat.
+        return tuple([np.unique(own, return_counts=True)[0][: DEALT + 1].copy()] for own in strata)
 
     by_chance = parts.map(keyed, (np.cumsum(sizes) - sizes).tolist())
     strata = sorted((np.unique(np.concatenate(own)) for own in by_chance.sum(least_keys)), key=len)

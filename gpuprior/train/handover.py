@@ -29,7 +29,7 @@ class Handover(Protocol):
     def __call__(self, loss: Loss, margin: Array, target: Array, weight: Array) -> Handed: ...
 
 
-def by_rows(margin: Array) -> Array:
+def _by_rows(margin: Array) -> Array:
     return margin.T if len(margin) > 1 else margin[0]
 
 
@@ -37,7 +37,7 @@ def as_base_margin(loss: Loss, margin: Array, target: Array, weight: Array) -> H
     every_row = margin + namespace(target).zeros(len(target))
     # The margin replaces `base_score`; setting it only spares XGBoost the estimate.
     params = loss.objective | {"base_score": 0.5}
-    return Handed({"label": target, "weight": weight, "base_margin": by_rows(every_row)}, params)
+    return Handed({"label": target, "weight": weight, "base_margin": _by_rows(every_row)}, params)
 
 
 def as_base_score(loss: Loss, margin: Array, target: Array, weight: Array) -> Handed:
@@ -70,7 +70,7 @@ def as_objective(loss: Loss, margin: Array, target: Array, weight: Array) -> Han
         return (gradient * weight).T, (hessian * weight).clip(1e-16).T
 
     return Handed(
-        {"label": by_rows(dense)}, {"base_score": 0.0, "disable_default_eval_metric": True}, derivatives
+        {"label": _by_rows(dense)}, {"base_score": 0.0, "disable_default_eval_metric": True}, derivatives
     )
 
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from gpuprior.errors import CheckError, InputError
 from gpuprior.forest.nodes import Forest, join
+from gpuprior.forest.walk import Leaves, leaf_ranks
 from gpuprior.method import priors
 from gpuprior.method.rows import FoldedRows
 from gpuprior.method.variants import Variants
 from gpuprior.model.fitted import History, Model, Recalibration
-from gpuprior.runtime.device import Array, to_host
+from gpuprior.runtime.device import Array, release_memory, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.train import calibration, constraints, copies, folds, parameters
 from gpuprior.train.balance import balanced, unweighted
@@ -21,6 +22,8 @@ from gpuprior.train.boosting import Boosting
 from gpuprior.train.calibration import Calibration, Sides, Walked
 from gpuprior.train.folds import Fold, Split
 from gpuprior.train.held_out import Member, by_fold, checked_losses
+from gpuprior.train.matrices import Binning
+from gpuprior.train.picked import Pick, Picked
 from gpuprior.train.preparation import Prepared
 from gpuprior.train.settings import Settings
 from gpuprior.train.smoothing import HeldOut, choose_variants
@@ -100,15 +103,13 @@ def boosting_for(data: Prepared, settings: Settings) -> Boosting:
     model, order = data.model, data.model.canonical_order
     named = constraints.by_name(settings, model, data.roles)
     params = parameters.parameters(named, model.loss, [model.feature_names[at] for at in order])
-    return Boosting(
-        model.loss,
-        params,
-        settings.rounds,
-        settings.early_stopping,
-        model.forest.categorical,
-        order,
-        data.device,
+    ends = np.full((len(order), 2), np.nan, np.float32)
+    ends[: len(model.profiles)] = [(own.low, own.high) for own in model.profiles]
+    ends[np.isinf(ends)] = np.nan  # of an empty column
+    binning = Binning(
+        order, model.forest.categorical, ends, params["max_bin"], data.rows.sum(len), data.device
     )
+    return Boosting(model.loss, params, settings.rounds, settings.early_stopping, binning)
 
 
 def with_features(rows: Folded, model: Model) -> Folded:
@@ -124,6 +125,7 @@ def _grow_all(data: Prepared, rows: Folded, splits: list[Split], settings: Setti
 
 def grow(model: Model, featured: Folded, split: Split, boosting: Boosting) -> Member:
     """Fit the prior, then the trees, on a split's training rows."""
+    release_memory(boosting.device)  # or what this fold keeps would pin the blocks that the last one freed
     prior = priors.fit(model.prior, featured.map(lambda rows: split.training(rows.featureless)), model.loss)
     return Member(split, replace(model, prior=prior, forest=boosting.grow(featured, split, prior)))
 
@@ -170,11 +172,14 @@ def _rounds(forest: Forest) -> int:
 def _sides(member: Member, rows: FoldedRows) -> Sides:
     model = member.model
 
-    def walked(own: FoldedRows) -> Walked:
-        featured = replace(own, matrix=model.features(own.matrix))
-        return Walked.through(model.forest, featured, model.prior.full_margin(own))
+    def walked(pick: Pick) -> Walked:
+        picked = Picked([rows], pick)
+        ranks = picked.map(lambda block: leaf_ranks(model.forest, model.features(block)))
+        leaves, own = Leaves.ranked(model.forest, ranks), picked.featureless
+        score = leaves.gather(model.forest.leaf_values)
+        return Walked(leaves, model.prior.full_margin(own), score, own.target, own.weight)
 
-    return Sides(walked(member.split.training(rows)), walked(member.split.held_out(rows)))
+    return Sides(partial(walked, member.split.training), walked(member.split.held_out))
 
 
 def _calibrate(

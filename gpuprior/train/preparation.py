@@ -22,9 +22,9 @@ from gpuprior.method.losses import Loss
 from gpuprior.method.rows import LabelledRows, gathered
 from gpuprior.model import labelled
 from gpuprior.model.fitted import Model
-from gpuprior.runtime.device import Device
+from gpuprior.runtime.device import Array, Device
 from gpuprior.runtime.partitions import Partitions, merge
-from gpuprior.train import directions, folds, parameters
+from gpuprior.train import directions, dominance, folds, parameters
 from gpuprior.train.roles import Roles
 from gpuprior.train.settings import Settings
 
@@ -153,19 +153,24 @@ def _encode(
                 counts.append((found.unseen, found.unexposed))
                 yield found.rows
 
-        joined = gathered(in_turn(), sum(map(len, own)))
-        weight = joined.weight * model.loss.precision(joined.log_exposure)
-        return replace(joined, weight=weight), *reduce(merge, counts)
+        return gathered(in_turn(), sum(map(len, own))), *reduce(merge, counts)
+
+    def weights(rows: LabelledRows) -> Array:
+        return rows.weight * model.loss.precision(rows.log_exposure)
 
     parts = tables.map(encoded)
     sizes, weight, unseen, unexposed = parts.sum(
-        lambda own: ([len(own[0])], float(own[0].weight.sum()), *own[1:])
+        lambda own: ([len(own[0])], float(weights(own[0]).sum()), *own[1:])
     )
     labelled.refuse_unexposed(unexposed, model)
     if not sum(sizes):
         raise InputError("There are no rows to learn from, or their weights or exposures are all zero.")
+    if labelling.weight:
+        dominance.check(parts, lambda own: own[0].weight, "weight", labelling.weight)
+    if exposure := model.prior.exposure:
+        dominance.check(parts, lambda own: own[0].xp.exp(own[0].log_exposure[0]), "exposure", exposure)
     scale = sum(sizes) / weight
-    return parts.only(sizes).map(lambda own: replace(own[0], weight=own[0].weight * scale)), unseen
+    return parts.only(sizes).map(lambda own: replace(own[0], weight=weights(own[0]) * scale)), unseen
 
 
 def profiles(parts: Labelled, unseen: np.ndarray, fixed: Sequence[bool]) -> tuple[Profile, ...]:

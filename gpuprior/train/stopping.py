@@ -2,16 +2,18 @@
 
 import json
 import math
-from typing import Any
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-import numpy as np
 import xgboost
 
 from gpuprior.errors import InputError
+from gpuprior.forest.nodes import Forest, join
+from gpuprior.forest.walk import Leaves
 from gpuprior.method.losses import Loss
 from gpuprior.runtime import threads
-from gpuprior.runtime.device import Array, Device, namespace
-from gpuprior.train.handover import by_rows
+from gpuprior.runtime.device import Array, Device, namespace, to_host
 
 
 def patience(params: dict[str, Any]) -> int:
@@ -35,10 +37,18 @@ class Watch(xgboost.callback.TrainingCallback):
         return threads.abandoned()
 
 
+class _Best(NamedTuple):
+    loss: float
+    rounds: int
+    forests: list[Forest]  # as they stood then
+    trees: int
+
+
 class EarlyStopping(xgboost.callback.TrainingCallback):
     """Keeps the rounds that leave the held-out rows the least loss, summed over a cluster's workers.
 
-    It looks every few rounds. XGBoost's own looks in each, which costs a third of the boosting.
+    Nothing can stop before its patience has run out, so only then does it read the new trees, and
+    walk them all at once. XGBoost's own predicts in each round, which costs a third of the boosting.
     """
 
     def __init__(
@@ -46,43 +56,49 @@ class EarlyStopping(xgboost.callback.TrainingCallback):
         loss: Loss,
         params: dict[str, Any],
         rounds: int,
-        features: Array,
+        read: Callable[[Any], Forest],
+        matrix: Array,
         margin: Array,
         target: Array,
         weight: Array,
     ) -> None:
         super().__init__()
-        xp = namespace(features)
-        self.loss, self.margin, self.target, self.weight = loss, margin, loss.dense(target), weight
-        self.rows = features
-        self.patience, self.rounds = patience(params), rounds
+        self.loss, self.read, self.rounds, self.patience = loss, read, rounds, patience(params)
+        self.matrix, self.target, self.weight = matrix, loss.dense(target), weight
+        self.prior = self.margin = margin
+        self.stride = max(1, self.patience // 6)  # between the rounds at which it may end
         self.reweighs = params.get("booster") == "dart" or any(
             params.get(key) for key in ("rate_drop", "one_drop")
         )
-        self.trees = self.no_trees = xp.ascontiguousarray(
-            by_rows(xp.zeros((loss.outputs, len(target)), np.float32))
-        )
-        self.counted, self.best_rounds, self.best = 0, 1, math.inf
+        self.grown: list[Forest] = []
+        self.counted, self.best = 0, _Best(math.inf, 1, [], 0)
 
-    def _held_out_loss(self, booster: Any, rounds: int) -> float:
-        if not len(self.rows):
-            return 0.0
-        start, before = (0, self.no_trees) if self.reweighs else (self.counted, self.trees)
-        self.counted = rounds
-        self.trees = booster.inplace_predict(
-            self.rows, iteration_range=(start, rounds), predict_type="margin", base_margin=before
+    @property
+    def forest(self) -> Forest:
+        return join(self.best.forests).prefix(self.best.trees)
+
+    def _look(self, booster: Any, ends: list[int]) -> None:
+        if self.reweighs:  # DART has changed the earlier trees
+            self.grown, self.counted, self.margin = [], 0, self.prior
+        forest = self.read(booster[self.counted : ends[-1]])
+        leaves, values = Leaves.of(forest, self.matrix), forest.leaf_values
+        per_round, losses = forest.trees // (ends[-1] - self.counted), []
+        for first, stop in pairwise(per_round * (end - self.counted) for end in (self.counted, *ends)):
+            own = values[leaves.starts[first] : leaves.starts[stop]]
+            self.margin = leaves.of_trees(first, stop).gather(own, self.margin)
+            losses.append(self.loss.with_gradient(self.margin, self.target, self.weight)[0])
+        totals = xgboost.collective.allreduce(
+            to_host(namespace(self.margin).stack(losses)), xgboost.collective.Op.SUM
         )
-        margin = self.margin + self.trees.reshape(len(self.rows), -1).T
-        return float(self.loss.with_gradient(margin, self.target, self.weight)[0])
+        self.grown, self.counted = [*self.grown, forest], ends[-1]
+        for end, total in zip(ends, totals.tolist(), strict=True):
+            if total < self.best.loss or not self.best.forests:
+                self.best = _Best(total, end, self.grown, end * per_round)
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         rounds = epoch + 1
-        if epoch % max(1, self.patience // 6) == 0 or rounds == self.rounds:
-            own = np.array([self._held_out_loss(model, rounds)])
-            (total,) = xgboost.collective.allreduce(own, xgboost.collective.Op.SUM)
-            if total < self.best:
-                self.best, self.best_rounds = total, rounds
-        return rounds - self.best_rounds >= self.patience
-
-    def after_training(self, model: Any) -> Any:
-        return model[: self.best_rounds]
+        if self.reweighs or rounds in (self.best.rounds + self.patience, self.rounds):
+            later = range(rounds if self.reweighs else self.counted + 1, rounds + 1)
+            if ends := [end for end in later if (end - 1) % self.stride == 0 or end == self.rounds]:
+                self._look(model, ends)
+        return rounds - self.best.rounds >= self.patience

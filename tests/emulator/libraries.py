@@ -64,13 +64,6 @@ def _xgboost(cupy, machine):
         device = getattr(booster, "emulated_device", "cpu")
         return save_config(booster).replace('"device":"cpu"', f'"device":"{device}"')
 
-    def predict_on_the_host(booster, rows, *args, predict=xgboost.Booster.inplace_predict, **options):
-        found = predict(
-            booster, unnoticed(rows), *args, **{name: unnoticed(own) for name, own in options.items()}
-        )
-        return cupy.asarray(found) if isinstance(rows, cupy.ndarray) else found
-
-    xgboost.Booster.inplace_predict = predict_on_the_host
     xgboost.Booster.__init__, xgboost.Booster.save_config = start_on_the_host, config_as_asked
 
 

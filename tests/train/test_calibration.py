@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 from loans import loans, split
 from scipy.special import log_softmax, softmax
@@ -7,6 +10,7 @@ from sklearn.datasets import make_classification
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import log_loss
 
+import gpuprior
 from gpuprior import InputError, LeafCalibratedClassifier, PriorClassifier
 from gpuprior.forest.walk import Leaves
 from gpuprior.method.losses import Loss
@@ -120,3 +124,13 @@ def test_other_libraries_trees_are_calibrated_too(ensemble, classes):
     assert log_loss(new_y, calibrated.predict_proba(new)) < 0.82 * log_loss(
         new_y, ensemble.fit(X, y).predict_proba(new)
     )
+
+
+@pytest.mark.parametrize(("options", "fitted"), [({"device": "cpu"}, [1]), (UNDER_FIT, [1, 5])])
+def test_one_large_fold_settles_whether_the_others_get_leaf_weights(monkeypatch, options, fitted):
+    X = pd.read_csv(Path(gpuprior.__file__).parent / "demo/bank_marketing.csv.gz").drop(columns="duration")
+    y, seen, native = X.pop("y"), [], solvers.native
+    monkeypatch.setattr(solvers, "native", lambda *given: seen.append(len(given[2])) or native(*given))
+    model = PriorClassifier(**options).fit(X, y)
+    assert seen == fitted
+    assert (model.model_.history.calibration_strength > 0) == (5 in fitted)

@@ -508,3 +508,66 @@ def test_an_eval_metric_must_suit_the_task():
         PriorClassifier(xgb_params={"eval_metric": "mlogloss"}, **CPU).fit(X, y)
     with pytest.raises(InputError, match='"auc" is for classification'):
         PriorRegressor(xgb_params={"eval_metric": "auc"}, **CPU).fit(X, 1.5 * y)
+
+
+@pytest.mark.parametrize("heavy", [1, 12])
+def test_a_few_weights_that_outweigh_the_table_are_refused(heavy):
+    (X, y), weight = events(2000, 0), np.random.default_rng(0).uniform(1, 5, 2000)
+    fitted = PriorClassifier(**CPU).fit(X, y, weight)
+    weight[:heavy] = 999_999
+    for call in (PriorClassifier(**CPU).fit, fitted.calibrate):
+        with pytest.raises(InputError, match=rf"{heavy} of the 2,000 rows.*999999.*of all the weight"):
+            call(X, y, sample_weight=weight)
+
+
+def test_an_exposure_that_outweighs_the_table_is_refused():
+    X, y = events(2000, 0)
+    X["years"] = np.where(np.arange(2000) == 7, 99_999, 0.5)
+    with pytest.raises(InputError, match=r'1 of the 2,000 rows.*"years".*of all the exposure'):
+        PriorRegressor(task="count", prior=Prior(exposure="years"), **CPU).fit(X, y.astype(int))
+
+
+@pytest.mark.parametrize("kind", ["balanced", "by rank"])
+def test_uneven_weights_that_are_meant_are_taken(kind):
+    X, y = events(2000, 0, intercept=-7)
+    weight = 1 / np.where(y, y.mean(), 1 - y.mean()) if kind == "balanced" else np.arange(1, 2001) ** -1.5
+    assert np.sort(weight)[-10:].sum() > 0.4 * weight.sum()
+    assert PriorClassifier(**CPU).fit(X, y, weight).model_.history.rows == 2000
+
+
+def test_bins_from_a_sample_keep_a_rare_flag_and_a_rare_category(monkeypatch):
+    monkeypatch.setattr("gpuprior.train.matrices.BINNED_ROWS", 100)
+    monkeypatch.setattr("gpuprior.train.matrices.BINNED_SHARE", 0)
+    X, rows = events(20_000, 0)[0], np.arange(20_000)
+    X["flag"], X["kind"], X["empty"] = rows < 20, np.where(rows >= 19_980, "rare", "common"), np.nan
+    X["flag"] = X.flag.astype(float)
+    y = X.x0 + 30 * X.flag - 30 * (X.kind == "rare")
+    for folds in (1, 5):
+        found = PriorRegressor(**CPU, folds=folds, features=list(X)).fit(X, y).predict(X)
+        assert (found[:20].mean(), found[-20:].mean()) == pytest.approx((30, -30), abs=3)
+
+
+@pytest.mark.parametrize("options", [{}, {"folds": 1, "xgb_params": {"eval_metric": "auc"}}])
+def test_the_model_does_not_depend_on_the_blocks_in_which_rows_are_copied(monkeypatch, options):
+    X, y = events(20_000, 0)
+    whole = PriorClassifier(**CPU, **options).fit(X, y).predict_proba(X)
+    monkeypatch.setattr("gpuprior.train.picked.BLOCK_CELLS", 7000)
+    np.testing.assert_array_equal(PriorClassifier(**CPU, **options).fit(X, y).predict_proba(X), whole)
+
+
+@pytest.mark.parametrize("params", [{}, {"num_parallel_tree": 2}])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_early_stopping_ends_where_xgboosts_own_predictions_are_best(monkeypatch, classes, params):
+    X, rng, boosters, train = events(3000, 0)[0], np.random.default_rng(0), [], xgboost.train
+    y = np.digitize(X.x0 + rng.normal(size=3000), [0.3, 1.2][: classes - 1])
+    monkeypatch.setattr(xgboost, "train", lambda *a, **k: boosters.append(train(*a, **k)) or boosters[-1])
+    model = PriorClassifier(device="cpu", calibration="none", xgb_params=params)
+    model.fit(X[:2000], y[:2000], validation=(X[2000:], y[2000:]))
+    booster, held = boosters[-1], X[2000:].to_numpy()[:, model.model_.canonical_order]
+    losses = {
+        end: log_loss(y[2000:], booster.inplace_predict(held, iteration_range=(0, end)))
+        for end in range(1, booster.num_boosted_rounds() + 1, 5)
+    }
+    best = min(losses, key=losses.get)
+    assert booster.num_boosted_rounds() == best + 30
+    assert log_loss(y[2000:], model.predict_proba(X[2000:])) == pytest.approx(losses[best], rel=1e-5)
