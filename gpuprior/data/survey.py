@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from gpuprior.data import dates, spelling
+from gpuprior.data.batches import LEAST_SHARED
 from gpuprior.data.levels import Distinct, most_frequent
 from gpuprior.data.schema import FLAG, HUGE, Feature, refuse_ambiguous_dates
 from gpuprior.data.table import MANY, Table, counts_of
@@ -216,7 +217,8 @@ def _per_column(
     tables: Partitions[list[Table]], names: Sequence[str], look: Callable[[Table, str], Any]
 ) -> dict[str, Any]:
     def survey(own: list[Table]) -> tuple[Any, ...]:
-        return tuple(threads.each(lambda name: reduce(add, (look(table, name) for table in own)), names))
+        with threads.limit(1 if sum(map(len, own)) <= LEAST_SHARED else None):
+            return tuple(threads.each(lambda name: reduce(add, (look(table, name) for table in own)), names))
 
     return dict(zip(names, tables.sum(survey), strict=True)) if names else {}
 

@@ -6,6 +6,7 @@ row's result does not depend on which of them it met.
 """
 
 import math
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _GATES_PER_STEP = 1.1  # the circuit does about this many splits in the time of one row's step
 _LEAST_ROWS = 4 * BLOCK  # fewer do not repay waking a thread
 _LEAST_ENTRIES = 1 << 19  # likewise, of rows × trees
+_LEAST_WIRED = 1 << 16  # fewer rows × trees, walked once, do not repay building the circuit
 _PAIRS = 1 << 15  # cells in a histogram of two trees' leaves
 
 
@@ -46,25 +48,29 @@ def layout_of(forest: Forest) -> Layout:
     return forest.layouts["cpu"]
 
 
-def _lay_out(forest: Forest) -> Layout:
-    order, splits = forest.order, forest.order.splits
-    columns = np.flatnonzero(np.bincount(forest.feature[splits]))
-    circuit, leaves = sliced.build(forest, columns), np.diff(order.leaf_starts)
-    gates = len(splits) + 40 * forest.trees + circuit.bin_starts[-1] + 300 * len(columns)
-    fewest = math.ceil(gates / (_GATES_PER_STEP * (1 + np.log2(leaves + 1).sum())))
-    if leaves.max(initial=0) > sliced.MOST_LEAVES or circuit.bin_starts[-1] > sliced.MOST_BINS:
-        fewest = BLOCK + 1
+def _without_circuit(forest: Forest) -> Layout:
+    columns = np.flatnonzero(np.bincount(forest.feature[forest.order.splits]))
     places = np.full(len(forest.categorical), len(columns) * BLOCK)
     places[columns] = np.arange(len(columns)) * BLOCK
+    paths = stepwise.build(forest, columns)
     return Layout(
-        columns,
-        places,
-        _padded(forest.leaf_values),
-        forest.output,
-        stepwise.build(forest, columns),
-        circuit,
-        fewest,
+        columns, places, _padded(forest.leaf_values), forest.output, paths, _no_circuit(), BLOCK + 1
     )
+
+
+@cache
+def _no_circuit() -> Circuit:
+    return sliced.build(Forest.empty([], 1), np.zeros(0, int))
+
+
+def _lay_out(forest: Forest) -> Layout:
+    layout, leaves = _without_circuit(forest), np.diff(forest.order.leaf_starts)
+    circuit = sliced.build(forest, layout.columns)
+    if leaves.max(initial=0) > sliced.MOST_LEAVES or circuit.bin_starts[-1] > sliced.MOST_BINS:
+        return layout._replace(circuit=circuit)
+    gates = len(forest.order.splits) + 40 * forest.trees + circuit.bin_starts[-1] + 300 * len(layout.columns)
+    fewest = math.ceil(gates / (_GATES_PER_STEP * (1 + np.log2(leaves + 1).sum())))
+    return layout._replace(circuit=circuit, fewest_sliced=fewest)
 
 
 def _padded(values: np.ndarray) -> np.ndarray:
@@ -222,7 +228,9 @@ def _label(
 
 
 def label(forest: Forest, matrix: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    layout, source, rows = layout_of(forest), flat(matrix), matrix.shape[1]
+    source, rows = flat(matrix), matrix.shape[1]
+    wired = "cpu" in forest.split_layouts or rows * forest.trees >= _LEAST_WIRED
+    layout = layout_of(forest) if wired else _without_circuit(forest)
     out = np.empty((forest.trees, rows), labels.dtype)
 
     def run(span: slice) -> None:

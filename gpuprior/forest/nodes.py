@@ -28,7 +28,9 @@ CODE_LIMIT = 1 << 24  # float32 holds every whole number below this
 
 def starts_of(counts: Any) -> np.ndarray:
     """Where each run begins when runs of these lengths lie end to end, then where the last ends."""
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.add.accumulate(counts, dtype=np.int64, out=starts[1:])
+    return starts
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,6 +36,10 @@ def is_out_of_memory(error: Exception) -> bool:
     )
 
 
+def device_used(booster: Any) -> str:
+    return from_json(booster.save_config())["learner"]["generic_param"]["device"]
+
+
 def learner_in(saved: bytes) -> dict[str, Any]:
     """A saved booster's content. Only the binary form, UBJSON, needs XGBoost to read it."""
     if not saved.startswith(b"{L"):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -10,21 +11,28 @@ import xgboost
 
 from gpuprior.errors import InputError
 from gpuprior.forest.nodes import Forest
-from gpuprior.forest.xgb import learner_in, read_forest
+from gpuprior.forest.xgb import device_used, learner_in, read_forest
 from gpuprior.method.losses import Loss
 from gpuprior.method.priors import FittedPrior
 from gpuprior.method.rows import FoldedRows
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import Array, Device, current_gpu, release_memory
 from gpuprior.runtime.partitions import Partitions
-from gpuprior.train import handover, stopping
+from gpuprior.train import handover
 from gpuprior.train.folds import Split
 from gpuprior.train.handover import Handed
 from gpuprior.train.matrices import Binning
 from gpuprior.train.picked import Picked
+from gpuprior.train.stopping import ByLoss, ByMetric, Stopping
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+class _Booster(xgboost.Booster):
+    """Without the names that XGBoost fetches and compares in each round, letting other folds cut in."""
+
+    feature_names = feature_types = None  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,29 +111,32 @@ class Boosting:
         matrix, made = handed(
             Picked(parts, split.training), self.binning.cuts(parts) if unshared else self.cuts
         )
-        callbacks, evals, ours = [stopping.Watch(self.device)], [], None
+        held, watched, stopping = Picked(parts, split.held_out), [], Stopping(self._read)
         if self.early_stopping and "eval_metric" in params:
-            evals.append((handed(Picked(parts, split.held_out), matrix)[0], "held_out"))
-            callbacks.append(xgboost.callback.EarlyStopping(rounds=stopping.patience(params), save_best=True))
+            watched = [handed(held, matrix)[0]]
+            stopping = ByMetric(self._read, params, *watched)
         elif self.early_stopping:
-            held = Picked(parts, split.held_out)
-            ours = stopping.EarlyStopping(
-                loss, params, self.rounds, self._read, held.map(lambda block: block), *labels(held)
-            )
-            callbacks.append(ours)
+            stopping = ByLoss(self._read, params, self.rounds, loss, held.map(lambda own: own), *labels(held))
+        del held
+        forest = self._boost(made, [matrix, *watched], stopping)
+        return forest if scale == 1 else forest.with_leaf_values(forest.leaf_values / scale)
+
+    def _boost(self, made: Handed, matrices: list[Any], stopping: Stopping) -> Forest:
+        """`xgboost.train` would also evaluate in every round, whether or not there is anything to."""
         release_memory(self.device)
         device = "cpu" if self.device == "cpu" else f"cuda:{current_gpu()}"
-        booster = xgboost.train(
-            made.params | params | {"device": device, "nthread": threads.count()},
-            matrix,
-            self.rounds,
-            evals=evals,
-            obj=made.objective,
-            callbacks=callbacks,
-            verbose_eval=False,
+        booster = _Booster(
+            made.params | self.params | {"device": device, "nthread": threads.count()}, matrices
         )
-        forest = ours.forest if ours else self._read(booster)
-        return forest if scale == 1 else forest.with_leaf_values(forest.leaf_values / scale)
+        for done in range(self.rounds):
+            booster.update(matrices[0], done, fobj=made.objective)
+            if not done and self.device not in device_used(booster):  # of which XGBoost only warns
+                raise InputError("XGBoost could not use the GPU. Check its CUDA version, or use the CPU.")
+            if threads.abandoned():
+                raise CancelledError
+            if stopping.is_over(booster, done + 1):
+                break
+        return stopping.forest(booster)
 
     def _read(self, booster: Any) -> Forest:
         """Its trees, on the features in our order."""

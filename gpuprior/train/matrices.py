@@ -19,8 +19,9 @@ BINNED_SHARE = 1 / 8  # or of this share. Finding them in all its rows takes as 
 
 
 class _Matrix(xgboost.QuantileDMatrix):
-    """XGBoost reads a matrix's types back in every round, a tenth of a small fit, only to label its dumps."""
+    """XGBoost reads a matrix's names and types back in every round, a tenth of a small fit."""
 
+    feature_names = xgboost.QuantileDMatrix.feature_names.getter(lambda self: None)  # type: ignore[attr-defined]
     feature_types = xgboost.QuantileDMatrix.feature_types.getter(lambda self: None)  # type: ignore[attr-defined]
 
 

@@ -1,6 +1,5 @@
 """When boosting ends. These run wherever the trees grow."""
 
-import json
 import math
 from collections.abc import Callable
 from itertools import pairwise
@@ -8,12 +7,10 @@ from typing import Any, NamedTuple
 
 import xgboost
 
-from gpuprior.errors import InputError
 from gpuprior.forest.nodes import Forest, join
 from gpuprior.forest.walk import Leaves
 from gpuprior.method.losses import Loss
-from gpuprior.runtime import threads
-from gpuprior.runtime.device import Array, Device, namespace, to_host
+from gpuprior.runtime.device import Array, namespace, to_host
 
 
 def patience(params: dict[str, Any]) -> int:
@@ -21,20 +18,34 @@ def patience(params: dict[str, Any]) -> int:
     return min(100, max(10, round(1.5 / params["learning_rate"])))
 
 
-class Watch(xgboost.callback.TrainingCallback):
-    """Ends boosting that nobody waits for, or that fell back to the CPU, of which XGBoost only warns."""
+class Stopping:
+    """Never ends early."""
 
-    def __init__(self, device: Device) -> None:
-        super().__init__()
-        self.device = device
+    def __init__(self, read: Callable[[Any], Forest]) -> None:
+        self.read = read
 
-    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        if (
-            not epoch
-            and self.device not in json.loads(model.save_config())["learner"]["generic_param"]["device"]
-        ):
-            raise InputError("XGBoost could not use the GPU. Check its CUDA version, or use the CPU.")
-        return threads.abandoned()
+    def is_over(self, booster: Any, rounds: int) -> bool:
+        return False
+
+    def forest(self, booster: Any) -> Forest:
+        return self.read(booster)
+
+
+class ByMetric(Stopping):
+    """XGBoost's own, by the user's `eval_metric`."""
+
+    def __init__(self, read: Callable[[Any], Forest], params: dict[str, Any], held_out: Any) -> None:
+        super().__init__(read)
+        self.held_out = held_out
+        self.own = xgboost.callback.CallbackContainer(
+            [xgboost.callback.EarlyStopping(rounds=patience(params))]
+        )
+
+    def is_over(self, booster: Any, rounds: int) -> bool:
+        return self.own.after_iteration(booster, rounds - 1, self.held_out, [(self.held_out, "held_out")])
+
+    def forest(self, booster: Any) -> Forest:
+        return self.read(booster[: booster.best_iteration + 1])
 
 
 class _Best(NamedTuple):
@@ -44,7 +55,7 @@ class _Best(NamedTuple):
     trees: int
 
 
-class EarlyStopping(xgboost.callback.TrainingCallback):
+class ByLoss(Stopping):
     """Keeps the rounds that leave the held-out rows the least loss, summed over a cluster's workers.
 
     Nothing can stop before its patience has run out, so only then does it read the new trees, and
@@ -53,17 +64,17 @@ class EarlyStopping(xgboost.callback.TrainingCallback):
 
     def __init__(
         self,
-        loss: Loss,
+        read: Callable[[Any], Forest],
         params: dict[str, Any],
         rounds: int,
-        read: Callable[[Any], Forest],
+        loss: Loss,
         matrix: Array,
         margin: Array,
         target: Array,
         weight: Array,
     ) -> None:
-        super().__init__()
-        self.loss, self.read, self.rounds, self.patience = loss, read, rounds, patience(params)
+        super().__init__(read)
+        self.loss, self.rounds, self.patience = loss, rounds, patience(params)
         self.matrix, self.target, self.weight = matrix, loss.dense(target), weight
         self.prior = self.margin = margin
         self.stride = max(1, self.patience // 6)  # between the rounds at which it may end
@@ -73,8 +84,7 @@ class EarlyStopping(xgboost.callback.TrainingCallback):
         self.grown: list[Forest] = []
         self.counted, self.best = 0, _Best(math.inf, 1, [], 0)
 
-    @property
-    def forest(self) -> Forest:
+    def forest(self, booster: Any) -> Forest:
         return join(self.best.forests).prefix(self.best.trees)
 
     def _look(self, booster: Any, ends: list[int]) -> None:
@@ -95,10 +105,9 @@ class EarlyStopping(xgboost.callback.TrainingCallback):
             if total < self.best.loss or not self.best.forests:
                 self.best = _Best(total, end, self.grown, end * per_round)
 
-    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
-        rounds = epoch + 1
+    def is_over(self, booster: Any, rounds: int) -> bool:
         if self.reweighs or rounds in (self.best.rounds + self.patience, self.rounds):
             later = range(rounds if self.reweighs else self.counted + 1, rounds + 1)
             if ends := [end for end in later if (end - 1) % self.stride == 0 or end == self.rounds]:
-                self._look(model, ends)
+                self._look(booster, ends)
         return rounds - self.best.rounds >= self.patience

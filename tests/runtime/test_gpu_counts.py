@@ -76,13 +76,13 @@ def test_xgboost_starts_with_no_memory_held_idle_and_nothing_pinned(machine, mon
 
     from gpuprior.runtime import gpu
 
-    X, held, train = np.random.default_rng(0).random((40_000, 100), np.float32), [], xgboost.train
+    X, held, train = np.random.default_rng(0).random((40_000, 100), np.float32), [], xgboost.Booster.update
 
     def measuring(*args, **options):
         held.append((cupy.get_default_memory_pool().total_bytes() - before, sum(machine.pinned.values())))
         return train(*args, **options)
 
-    monkeypatch.setattr(xgboost, "train", measuring)
+    monkeypatch.setattr(xgboost.Booster, "update", measuring)
     monkeypatch.setattr(gpu, "MOST_PINNED", X.nbytes // 8)
     gpu.release()
     before = cupy.get_default_memory_pool().total_bytes()

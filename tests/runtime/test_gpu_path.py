@@ -87,10 +87,10 @@ def test_cupy_in_gives_cupy_out_with_no_trip_through_the_host(machine):
 
 
 def test_xgboost_falling_back_to_the_cpu_is_an_error(monkeypatch):
-    def fall_back(params, *args, **options):
-        return xgboost.training.train(params | {"device": "cpu"}, *args, **options)
+    def fall_back(booster, params=None, *args, start=xgboost.Booster.__init__, **options):
+        start(booster, params and params | {"device": "cpu"}, *args, **options)
 
-    monkeypatch.setattr(xgboost, "train", fall_back)
+    monkeypatch.setattr(xgboost.Booster, "__init__", fall_back)
     with pytest.raises(gpuprior.InputError, match="could not use the GPU"):
         PriorClassifier(**TINY, device="cuda").fit(X, y)
 

@@ -558,9 +558,9 @@ def test_the_model_does_not_depend_on_the_blocks_in_which_rows_are_copied(monkey
 @pytest.mark.parametrize("params", [{}, {"num_parallel_tree": 2}])
 @pytest.mark.parametrize("classes", [2, 3])
 def test_early_stopping_ends_where_xgboosts_own_predictions_are_best(monkeypatch, classes, params):
-    X, rng, boosters, train = events(3000, 0)[0], np.random.default_rng(0), [], xgboost.train
+    X, rng, boosters, train = events(3000, 0)[0], np.random.default_rng(0), [], xgboost.Booster.update
     y = np.digitize(X.x0 + rng.normal(size=3000), [0.3, 1.2][: classes - 1])
-    monkeypatch.setattr(xgboost, "train", lambda *a, **k: boosters.append(train(*a, **k)) or boosters[-1])
+    monkeypatch.setattr(xgboost.Booster, "update", lambda *a, **k: boosters.append(a[0]) or train(*a, **k))
     model = PriorClassifier(device="cpu", calibration="none", xgb_params=params)
     model.fit(X[:2000], y[:2000], validation=(X[2000:], y[2000:]))
     booster, held = boosters[-1], X[2000:].to_numpy()[:, model.model_.canonical_order]
