@@ -31,6 +31,7 @@ FORMATTED_NUMBER = (
     rf"|^[A-Z]{{3}} -?{_DIGITS}[.,]\d\d$|^-?{_DIGITS}[.,]\d\d [A-Z]{{3}}$"
 )
 THOUSANDS_OR_DECIMAL = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
+_MANY_ROWS = 4096
 _TRUTHS = ("0", "1", "no", "yes", "f", "t", "n", "y")  # as `loosely` spells them
 
 
@@ -63,7 +64,15 @@ def floats(array: Any) -> np.ndarray:
     """An Arrow array of numbers as NumPy floats, with NaN for null."""
     if array.type not in (pa.float32(), pa.float64()):
         array = array.cast(pa.float64(), safe=False)
-    return array.to_numpy(zero_copy_only=False)
+    if not array.null_count or len(array) < _MANY_ROWS:
+        return array.to_numpy(zero_copy_only=False)
+    # Arrow would branch on each row, which takes three times as long where nulls are scattered.
+    (valid, stored), rows = array.buffers(), slice(array.offset, array.offset + len(array))
+    numbers = np.frombuffer(stored, f"f{array.type.byte_width}", rows.stop)[rows].copy()
+    skipped, bit = divmod(rows.start, 8)
+    known = np.unpackbits(np.frombuffer(valid, np.uint8)[skipped:], count=bit + len(array), bitorder="little")
+    numbers[np.flatnonzero(known[bit:] == 0)] = np.nan
+    return numbers
 
 
 def is_text(values: Any) -> bool:

@@ -279,7 +279,7 @@ class Times(NamedTuple):
 def per_row(per_value: np.ndarray, places: Array, null: Any) -> Array:
     """Give each row what belongs to its distinct value."""
     table = np.concatenate([per_value, np.array([null], per_value.dtype)])
-    return namespace(places).asarray(table).take(places)
+    return table.take(places, mode="wrap") if device_of(places) == "cpu" else move(table, "cuda").take(places)
 
 
 def counts_of(values: Any, places: Array) -> np.ndarray:

@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
 
 
 def mean(moments: np.ndarray, sums: Tally) -> Estimate:
-    total, crossed, squares = moments
+    total, crossed, squares = moments[:3]
     value = total / sums["weight"]
     deviations = max(0.0, squares - 2 * value * crossed + value**2 * sums["weight squares"])
     return Estimate(float(value), math.sqrt(deviations) / float(sums["weight"]))
@@ -83,6 +83,14 @@ def best_constant(sums: Tally, model: Model) -> int:
     return int(np.lexsort([sums["cost beyond of constants"][0], limited])[0])
 
 
+def _share_saved(beyond: np.ndarray, paid: np.ndarray) -> Estimate:
+    """By the delta method, since the rival's cost varies with the rows as the saving does."""
+    rival = paid[0] + beyond[0]
+    share = beyond[0] / rival
+    squares = (1 - share) ** 2 * beyond[2] - 2 * share * (1 - share) * beyond[3] + share**2 * paid[2]
+    return Estimate(float(beyond[0]), math.sqrt(max(0.0, squares))) * (1 / abs(rival))
+
+
 def _costs(sums: Tally, model: Model) -> tuple[dict[str, Any], dict[str, list[float]]]:
     assert model.costs
     actions, cost = list(map(str, model.costs.actions)), total(sums["cost"], sums)
@@ -99,10 +107,10 @@ def _costs(sums: Tally, model: Model) -> tuple[dict[str, Any], dict[str, list[fl
     }
     for (its_cost, savings), beyond in rivals.items():
         if beyond is not None:
-            saved = total(beyond, sums)
-            size = abs(rival := cost.value + saved.value)  # so the sign is right where the rival is a gain
+            saved, rival = total(beyond, sums), total(beyond[:3] + sums["cost"], sums).value
+            size = abs(rival)  # so the sign is right where the rival is a gain
             found |= {its_cost: rival, savings: ratio(saved.value, size)}
-            intervals |= {savings: (saved * (1 / size)).interval()} if size else {}
+            intervals |= {savings: _share_saved(beyond, sums["cost"]).interval()} if size else {}
     if any(own.action == model.costs.actions[best] for own in model.costs.limits):
         found |= dict.fromkeys(["best_constant_action", "best_constant_cost", "savings"])
         intervals.pop("savings", None)

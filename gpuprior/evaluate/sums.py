@@ -66,6 +66,11 @@ def _moment_terms(xp: Any, values: Array, weight: Array) -> tuple[Array, ...]:
     return weighted, weight * weighted, weighted * weighted
 
 
+@fused
+def _crossed(xp: Any, one: Array, other: Array, weight: Array) -> Array:
+    return one * (other * weight * weight)
+
+
 def moments(values: Array, weight: Array) -> Array:
     """Σwx, Σw²x and Σw²x² along the rows: enough for a mean and its standard error."""
     return namespace(weight).stack([term.sum(axis=-1) for term in _moment_terms(values, weight)])
@@ -119,12 +124,19 @@ def _of_decisions(
     assert model.costs
     realised, everyone = model.costs.realised(truth, rows.costs), rows.xp.arange(len(rows))
     paid = realised[chosen[MODEL], everyone]
+
+    def beyond(theirs: Array) -> Array:
+        """The moments of the difference d, and last Σw²·d·paid, for the error of a share saved."""
+        difference = theirs - paid
+        crossed = _crossed(difference, paid, rows.weight).sum(axis=-1)
+        return rows.xp.concatenate([moments(difference, rows.weight), crossed[None]])
+
     return {
         "cost": moments(paid, rows.weight),
-        "cost beyond of constants": moments(realised - paid, rows.weight),
+        "cost beyond of constants": beyond(realised),
         "actions": histogram(chosen[MODEL], rows.weight * truth, len(model.costs.actions)).T,
         **{
-            f"cost beyond of {name}": moments(realised[own, everyone] - paid, rows.weight)
+            f"cost beyond of {name}": beyond(realised[own, everyone])
             for name, own in chosen.items()
             if name != MODEL
         },

@@ -1,9 +1,10 @@
-"""CSV files, read as text by DuckDB. What the text means is left to the schema."""
+"""CSV files, read as text. What the text means is left to the schema."""
 
 import codecs
 import csv
 import glob
 import logging
+import math
 import os
 import re
 import shutil
@@ -23,15 +24,15 @@ from gpuprior.data.spelling import Dialect
 from gpuprior.errors import InputError
 from gpuprior.files import unpacking
 from gpuprior.files.location import Location
+from gpuprior.files.plain_lines import LONGEST_LINE, Lines, Stretch
 from gpuprior.runtime import threads
 
 log = logging.getLogger(__name__)
 
-BUFFER = 4 << 20  # bytes; DuckDB holds several for each thread
+BUFFER = LONGEST_LINE + (1 << 20)  # bytes; DuckDB holds several for each thread
 MOST_REJECTS = 1 << 20
 HEAD = 1 << 20  # characters in which to find the header
 TAIL = 1 << 16  # bytes in which to find the last row
-LONGEST_LINE = BUFFER - HEAD
 _TOTAL = (
     r"(?i)\s*((grand |sub-?)?totals?|totale|sum|summe|gesamt|totaal)(\s*:?\s*| (\d+|g[eé]n[eé]ral|\(.*\)))"
 )
@@ -185,12 +186,12 @@ def _plain_path(file: Location, encoding: str | None, newline: str | None) -> It
         yield copy.name
 
 
-def _look_through(file: Location, path: str) -> tuple[bool, bool, str]:
-    """Whether there is a quote, whether a backslash ever comes before one, and the last lines.
+def _look_through(file: Location, path: str) -> tuple[bool, bool]:
+    """Whether there is a quote, and whether a backslash ever comes before one.
 
     This refuses a line too long for DuckDB, which could drop it without a word.
     """
-    quote, backslash, last = False, False, b""
+    quote = backslash = False
     with open(path, "rb") as plain:
         while start := plain.read(HEAD):
             rest = plain.readline(LONGEST_LINE)
@@ -204,27 +205,33 @@ def _look_through(file: Location, path: str) -> tuple[bool, bool, str]:
                 )
             quote = quote or b'"' in start or b'"' in rest
             backslash |= (b"\\" in start or b"\\" in rest) and b'\\"' in start + rest
-            last = last[-TAIL:] + start[-TAIL:] + rest
-    return quote, backslash, last[-TAIL:].decode(errors="replace")
+    return quote, backslash
 
 
-def _refuse_totals(file: Location, text: Any, ending: str, delimiter: str) -> None:
-    """A last row is one of totals if it starts by saying so, holds no other word, and no other row does."""
-    line = ending.rstrip(f'\r\n "{delimiter}').splitlines()[-1:]
+def _last_row_of_totals(path: str, delimiter: str) -> tuple[int, str] | None:
+    """Where the last row starts by saying that it holds totals, and how, if it has no other word."""
+    with open(path, "rb") as plain:
+        plain.seek(max(0, plain.seek(0, os.SEEK_END) - TAIL))
+        line = plain.read().decode(errors="replace").rstrip(f'\r\n "{delimiter}').splitlines()[-1:]
     filled = [
         (at, cell) for at, cell in enumerate(next(csv.reader(line, delimiter=delimiter), [])) if cell.strip()
     ]
-    if len(filled) < 2 or filled[0][0] >= len(text.columns) or not re.fullmatch(_TOTAL, filled[0][1]):
+    if len(filled) < 2 or any(re.search(r"[^\W\d]{4}", cell) for _, cell in filled[1:]):
+        return None
+    return filled[0] if re.fullmatch(_TOTAL, filled[0][1]) else None
+
+
+def _refuse_totals(file: Location, text: Any, place: int, label: str) -> None:
+    """Unless other rows are labelled so too."""
+    if place >= len(text.columns):
         return
-    if any(re.search(r"[^\W\d]{4}", cell) for _, cell in filled[1:]):
-        return
-    labelled = f"regexp_full_match(c{filled[0][0]}, '{_TOTAL}')"
+    labelled = f"regexp_full_match(c{place}, '{_TOTAL}')"
     found = (
         text.project(f"row_number() OVER () AS n, {labelled} AS total").filter("total").limit(2).fetchall()
     )
     if len(found) == 1 and (row := found[0][0]) > 2:
         raise InputError(
-            f'{file}, row {row:,}: the last row, "{filled[0][1].strip()}", holds totals and is not a case. '
+            f'{file}, row {row:,}: the last row, "{label.strip()}", holds totals and is not a case. '
             "Remove it. If it is a case, move it up."
         )
 
@@ -250,13 +257,49 @@ def _refuse_swallowed_rows(file: Location, text: Any, delimiter: str) -> None:
 
 def read_batches(
     file: Location, header: Header, dialect: Dialect, wanted: Sequence[int], rows: int
-) -> Iterator[tuple[Any, Any]]:
+) -> Iterator[tuple[list[Any], Any]]:
     """The wanted columns as Arrow text, with each row's position. Empty rows are passed over."""
+    start = 0
+    with _plain_path(file, dialect.encoding, header.newline) as path:
+        for columns, filled in _stretches(file, path, header, dialect, wanted, rows):
+            positions: Any = range(start, start := start + len(filled))
+            if filled.false_count:
+                columns = [own.filter(filled) for own in columns]
+                positions = np.array(positions)[filled.to_numpy(zero_copy_only=False)]
+            yield columns, positions
+
+
+def _stretches(
+    file: Location, path: str, header: Header, dialect: Dialect, wanted: Sequence[int], rows: int
+) -> Iterator[Stretch]:
+    """By Arrow for as long as that is sound, and from there by DuckDB, which names any fault."""
+    done = 0
+    if not _last_row_of_totals(path, header.delimiter):
+        lines = Lines(header.delimiter, dialect.quotes is not False, len(header.names), wanted)
+        # Somewhat short of a batch, since a few rows more would be a batch of their own.
+        for stretch in lines.read(path, header.lines, math.ceil(0.9 * rows * header.row_bytes)):
+            if stretch is None:
+                break
+            yield stretch
+            done += len(stretch.filled)
+        else:
+            return
+    for batch in _strictly(file, path, header, dialect, wanted, rows):
+        if done < len(batch):
+            *columns, filled = batch[done:].columns
+            yield Stretch(columns, filled)
+        done = max(0, done - len(batch))
+
+
+def _strictly(
+    file: Location, path: str, header: Header, dialect: Dialect, wanted: Sequence[int], rows: int
+) -> Iterator[Any]:
+    """Batches of the wanted columns, and last whether the row is filled."""
     # Columns go by number, so that nothing of the user's ever becomes SQL.
     columns = {f"c{at}": "VARCHAR" for at in range(len(header.names))}
     filled = f"coalesce({', '.join(columns)}) IS NOT NULL" if len(columns) > 1 else "true"
-    with _plain_path(file, dialect.encoding, header.newline) as path, _connection(file) as connection:
-        quote, backslash, ending = _look_through(file, path)
+    with _connection(file) as connection:
+        quote, backslash = _look_through(file, path)
         mark = "" if dialect.quotes is False else '"'
         options = {
             "sep": header.delimiter,
@@ -274,17 +317,9 @@ def read_batches(
         # Spark escapes a quote with a backslash, and its first may lie beyond any sample.
         escape = min('"\\', key=faults) if backslash and mark else mark
         text = connection.read_csv(glob.escape(path), escapechar=escape, **options)
-        _refuse_totals(file, text, ending, header.delimiter)
+        if totals := _last_row_of_totals(path, header.delimiter):
+            _refuse_totals(file, text, *totals)
         if quote and mark and header.delimiter not in ",;":
             _refuse_swallowed_rows(file, text, header.delimiter)
-        start = 0
-        for batch in text.project(", ".join([*(f"c{at}" for at in wanted), filled])).to_arrow_reader(rows):
-            positions: Any = range(start, start := start + len(batch))
-            keep = batch.column(len(wanted))
-            if keep.false_count:
-                batch, positions = (
-                    batch.filter(keep),
-                    np.array(positions)[keep.to_numpy(zero_copy_only=False)],
-                )
-            yield batch.select(range(len(wanted))), positions
+        yield from text.project(", ".join([*(f"c{at}" for at in wanted), filled])).to_arrow_reader(rows)
         _refuse_rejects(connection, file, header)

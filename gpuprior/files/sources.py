@@ -80,11 +80,8 @@ class Piece:
         stored = [at for at in places if at < own]
         on_gpu = batching.device == "cuda" and not self.header and find_spec("cudf") is not None
         batches = (
-            (
-                (batch.columns, positions)
-                for batch, positions in delimited.read_batches(
-                    self.file, self.header, self.dialect, stored, batching.rows(self.header.row_bytes)
-                )
+            delimited.read_batches(
+                self.file, self.header, self.dialect, stored, batching.rows(self.header.row_bytes)
             )
             if self.header
             else self._read_parquet(

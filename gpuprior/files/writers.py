@@ -15,8 +15,16 @@ from gpuprior.errors import InputError
 
 FORMULA = r"^\s*([=@]|[-+].)|^[\t\r]"
 SIGNED_NUMBER = r"(?i)^\s*[-+]([\d.,]+(e[-+]?\d+)?%?|inf|infinity)\s*$"
+PROBED_ROWS = 4096
 GROUP_ROWS = 1 << 16  # small batches are held back until a row group has this many
 GROUP_BYTES = 1 << 25  # or is this large
+
+
+def _repeats(column: Any) -> bool:
+    """Probabilities and ids have no repeats to find, and looking for them costs more than scoring."""
+    if not spelling.is_text(column):
+        return not pa.types.is_primitive(column.type)
+    return len(column[:PROBED_ROWS].unique()) < 0.99 * PROBED_ROWS
 
 
 class ParquetWriter:
@@ -28,13 +36,13 @@ class ParquetWriter:
         self.writer: Any = None
         self.metadata = {"ARROW:schema": base64.b64encode(schema.serialize())}
 
-    def _open(self, given: Any) -> Any:
-        # Probabilities and ids have no repeats to find, and looking for them costs more than scoring.
+    def _open(self, first: Any) -> Any:
+        given = first.schema
         floats = [field.name for field in given if pa.types.is_floating(field.type)]
         return pq.ParquetWriter(
             self.file,
             given,
-            use_dictionary=[field.name for field in given if not pa.types.is_primitive(field.type)],
+            use_dictionary=[name for name in given.names if _repeats(first[name])],
             compression={name: "none" if name in floats else "snappy" for name in given.names},
             write_statistics=False,
             write_page_checksum=True,
@@ -47,7 +55,7 @@ class ParquetWriter:
             self.flush()
 
     def flush(self) -> None:
-        self.writer = self.writer or self._open(self.held[0].schema if self.held else self.schema)
+        self.writer = self.writer or self._open(self.held[0] if self.held else self.schema.empty_table())
         if self.held:
             self.writer.write_table(pa.concat_tables(self.held))
             self.held = []

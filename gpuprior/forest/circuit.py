@@ -25,10 +25,12 @@ from gpuprior.forest.simd import (
     LANES,
     PERMUTED,
     WIDTH,
+    add_lookups,
     load,
-    load_widened,
     lookup,
+    no_bits,
     store,
+    store_narrowed,
     where_at_least,
 )
 
@@ -37,11 +39,11 @@ WORDS = WIDTH // 8  # of uint64 in a mask
 BUNDLE = 384  # masks of `past`, which should stay in the first cache
 SPARE = 8  # empty masks after each tree's
 MOST_LEAVES = (1 << 16) - 1 - BUNDLE  # a place in `past` is two bytes
-MOST_BINS = 1 << 24  # a mask's first byte is counted in int32
+MOST_BINS = 1 << 24  # their masks take a gigabyte on each thread
 
 
 class Circuit(NamedTuple):
-    """Masks are numbered: 0 is empty, then each column's missing rows, its bins, the unions."""
+    """Masks are numbered: 0 is empty, then each column's missing rows, its bins, the unions, the flips."""
 
     categorical: np.ndarray  # per column
     bin_starts: np.ndarray  # per column: its bins' masks
@@ -49,8 +51,10 @@ class Circuit(NamedTuple):
     cuts: np.ndarray  # complete search trees in heap order, padded with NaN
     member_starts: np.ndarray  # per union: its stretch of `members`
     members: np.ndarray  # the masks that make up a split on several categories
-    gates: np.ndarray  # per gate: first, middle, end, the mask of missing rows that go right
-    answers: np.ndarray  # per gate: the mask of other rows that go right
+    flips: np.ndarray  # pairs of masks: an answer, and the missing rows that it is to send the other way
+    missing_right: np.ndarray  # per column: whether its bins' masks hold the missing rows
+    gates: np.ndarray  # per gate: first, middle, end
+    answers: np.ndarray  # per gate: the mask of the rows that go right
     gate_of: np.ndarray  # per split
     leaf_starts: np.ndarray  # per tree
     past_starts: np.ndarray  # per tree
@@ -91,12 +95,21 @@ def build(forest: Forest, columns: np.ndarray) -> Circuit:
     answers[np.concatenate([numeric, asker])] = mask[: len(numeric) + len(asker)]
     unions = np.flatnonzero(counts > 1)
     answers[unions] = bin_starts[-1] + np.arange(len(unions))
+
+    # Loads set the pace. So a column's masks send missing rows where most of its splits do, and
+    # the other splits share flipped masks.
+    right = ~forest.default_left[splits]
+    missing_right = (np.bincount(column, right - 0.5, len(columns)) > 0) & ~forest.categorical[columns]
+    others = np.flatnonzero(right != missing_right[column])
+    flips, flip = np.unique(answers[others].astype(np.int64) << 32 | 1 + column[others], return_inverse=True)
+    answers[others] = bin_starts[-1] + len(unions) + flip
+
     leaves = np.diff(order.leaf_starts)
     bundle, past_starts, bundle_ends = _bundles(leaves)
     tree = np.repeat(np.arange(forest.trees), leaves - 1)
     first = past_starts[tree] + order.first[splits]
     middle = past_starts[tree] + order.first[forest.root[splits] + forest.right[splits]]
-    gates = first, middle, first + order.count[splits], np.where(forest.default_left[splits], 0, 1 + column)
+    gates = first, middle, first + order.count[splits]
     turns, gate_of = (
         np.argsort(bundle[tree] << 32 | order.depth[splits], kind="stable"),
         np.empty(len(splits), np.uint32),
@@ -109,6 +122,8 @@ def build(forest: Forest, columns: np.ndarray) -> Circuit:
         cuts=np.concatenate([*heaps, np.zeros(PERMUTED, np.float32)]),
         member_starts=starts_of(counts[unions]),
         members=mask[len(numeric) :][: len(asker)][counts[asker] > 1],
+        flips=np.stack([flips >> 32, flips], 1).astype(np.uint32),
+        missing_right=missing_right,
         gates=np.stack(gates, 1).astype(np.uint16).take(turns, 0).ravel(),
         answers=answers[turns],
         gate_of=gate_of,
@@ -142,7 +157,9 @@ def aligned(size: int, dtype: Any) -> np.ndarray:
 
 def scratch(circuit: Circuit) -> Scratch:
     """Working memory for one thread."""
-    masks = aligned(WORDS * (circuit.bin_starts[-1] + len(circuit.member_starts)), np.uint64)
+    masks = aligned(
+        WORDS * (circuit.bin_starts[-1] + len(circuit.member_starts) + len(circuit.flips)), np.uint64
+    )
     past = aligned(WORDS * (np.diff(circuit.leaf_starts).max(initial=0) + BUNDLE + 2 * SPARE), np.uint64)
     ranks = aligned(18 * WORDS, np.uint64)
     return Scratch(
@@ -150,43 +167,78 @@ def scratch(circuit: Circuit) -> Scratch:
     )
 
 
+@inline
+def _find_missing(block: np.ndarray, first: int, work: Scratch, mask: int) -> None:
+    for byte in range(0, WIDTH, LANES):
+        bits = no_bits()
+        for bit in range(8):
+            x = load(block, first + bit * WIDTH + byte)
+            bits = where_at_least(x, x, bits, bits | 1 << bit)
+        store_narrowed(work.mask_bytes, mask * WIDTH + byte, bits)
+
+
+@inline
+def _halve(cuts: np.ndarray, level: int, size: int, block: np.ndarray, first: int, work: Scratch) -> None:
+    """Take each row down a level of a search tree. The first of `ranks` masks those that went right."""
+    for byte in range(0, WIDTH, LANES):
+        bits = no_bits()
+        for bit in range(8):
+            at, x = load(work.bins, bit * WIDTH + byte), load(block, first + bit * WIDTH + byte)
+            cut = lookup(cuts, level, size, at)
+            store(work.bins, bit * WIDTH + byte, where_at_least(x, cut, at + at + 1, at + at))
+            bits = where_at_least(x, cut, bits | 1 << bit, bits)
+        store_narrowed(work.rank_bytes, byte, bits)
+
+
+@inline
+def _find_bins(circuit: Circuit, column: int, block: np.ndarray, work: Scratch) -> None:
+    """Mask the rows in each bin or above. The bins are the search tree's leaves, so its nodes are gates."""
+    masks, cuts, first = work.masks, circuit.cuts, column * BLOCK
+    low, high = circuit.bin_starts[column], circuit.bin_starts[column + 1]
+    store(masks, low * WORDS, -1)
+    top = 1 + column if circuit.missing_right[column] else 0  # the mask of what lies above the last bin
+    for r in range(0, BLOCK, LANES):
+        store(work.bins, r, 0)
+    level, size = circuit.cut_starts[column], 1
+    half = (circuit.cut_starts[column + 1] - level + 1) >> 1
+    while half:
+        if size <= PERMUTED:  # constant sizes, as in `add_lookups`
+            _halve(cuts, level, PERMUTED, block, first, work)
+        elif size == 2 * PERMUTED:
+            _halve(cuts, level, 2 * PERMUTED, block, first, work)
+        elif size == 4 * PERMUTED:
+            _halve(cuts, level, 4 * PERMUTED, block, first, work)
+        else:
+            _halve(cuts, level, size, block, first, work)
+        right, middle = load(work.ranks, 0), low + half
+        while middle < high:
+            beyond = load(masks, (middle + half if middle + half < high else top) * WORDS)
+            store(masks, middle * WORDS, beyond | (load(masks, (middle - half) * WORDS) & right))
+            middle += 2 * half
+        level, size, half = level + size, 2 * size, half >> 1
+
+
 @kernel
 def answer(circuit: Circuit, block: np.ndarray, work: Scratch) -> None:
     """Fill in every mask for a block of columns by BLOCK values."""
-    masks, bins = work.masks, work.bins
+    masks = work.masks
     store(masks, 0, 0)
     for column in range(len(circuit.categorical)):
-        low, high = circuit.bin_starts[column], circuit.bin_starts[column + 1]
-        for r in range(0, BLOCK, LANES):
-            store(bins, r, 0)
-        level, size = circuit.cut_starts[column], 1
-        while level < circuit.cut_starts[column + 1]:
-            for r in range(0, BLOCK, LANES):
-                at, x = load(bins, r), load(block, column * BLOCK + r)
-                cut = lookup(circuit.cuts, level, size, at)
-                store(bins, r, where_at_least(x, cut, at + at + 1, at + at))
-            level, size = level + size, 2 * size
-        for r in range(0, BLOCK, LANES):
-            x = load(block, column * BLOCK + r)
-            store(bins, r, where_at_least(x, x, load(bins, r) + low, 1 + column) << 6)
-
-        store(masks, (1 + column) * WORDS, 0)
-        for mask in range(low, high):
-            store(masks, mask * WORDS, 0)
-        for byte in range(WIDTH):
-            for bit in range(8):
-                work.mask_bytes[np.uint64(np.uint32(bins[bit * WIDTH + byte]) + byte)] |= 1 << bit
-        if not circuit.categorical[column]:  # from "in this bin" to "in this bin or above"
-            above = load(masks, 0)
-            for mask in range(high - 1, low, -1):
-                above = above | load(masks, mask * WORDS)
-                store(masks, mask * WORDS, above)
+        _find_missing(block, column * BLOCK, work, 1 + column)
+        _find_bins(circuit, column, block, work)
+        if circuit.categorical[column]:  # from "in this bin or above" to "in this bin"
+            for mask in range(circuit.bin_starts[column], circuit.bin_starts[column + 1] - 1):
+                store(masks, mask * WORDS, load(masks, mask * WORDS) ^ load(masks, (mask + 1) * WORDS))
 
     for union in range(len(circuit.member_starts) - 1):
         joined = load(masks, 0)
         for member in range(circuit.member_starts[union], circuit.member_starts[union + 1]):
             joined = joined | load(masks, circuit.members[np.uint64(member)] * WORDS)
         store(masks, (circuit.bin_starts[-1] + union) * WORDS, joined)
+    flipped = circuit.bin_starts[-1] + len(circuit.member_starts) - 1
+    for at in range(len(circuit.flips)):
+        other = load(masks, circuit.flips[at, 0] * WORDS) ^ load(masks, circuit.flips[at, 1] * WORDS)
+        store(masks, (flipped + at) * WORDS, other)
 
 
 @inline
@@ -215,10 +267,9 @@ def _open_gates(circuit: Circuit, tree: int, stop: int, work: Scratch) -> None:
         for spare in range(SPARE):
             store(past, (circuit.past_starts[own] + starts[own + 1] - starts[own] + spare) * WORDS, 0)
     for gate in range(starts[tree] - tree, starts[stop] - stop):
-        at = np.uint64(4 * gate)
-        first, middle = gates[at], gates[at + np.uint64(1)]
-        end, missing = gates[at + np.uint64(2)], gates[at + np.uint64(3)]
-        right = load(masks, circuit.answers[np.uint64(gate)] * WORDS) | load(masks, missing * WORDS)
+        at = np.uint64(3 * gate)
+        first, middle, end = gates[at], gates[at + np.uint64(1)], gates[at + np.uint64(2)]
+        right = load(masks, circuit.answers[np.uint64(gate)] * WORDS)
         store(past, middle * WORDS, load(past, end * WORDS) | (load(past, first * WORDS) & right))
 
 
@@ -231,8 +282,10 @@ def descend(circuit: Circuit, tree: int, work: Scratch) -> int:
     leaves = circuit.leaf_starts[tree + 1] - circuit.leaf_starts[tree]
 
     # Three bits a pass: each pass leaves every eighth mask at the front of `past` for the next.
-    for bit in range(16 if leaves > 256 else 8):
+    for bit in range(8):
         store(ranks, bit * WORDS, 0)
+        if leaves > 256:
+            store(ranks, (8 + bit) * WORDS, 0)
     bit, left = 0, leaves
     while left > 1:
         ones = twos = fours = load(past, 0)
@@ -261,17 +314,17 @@ def descend(circuit: Circuit, tree: int, work: Scratch) -> int:
 def add_trees(
     circuit: Circuit, values: np.ndarray, output: np.ndarray, work: Scratch, sums: np.ndarray
 ) -> None:
-    """Add each tree's leaf values to its output's BLOCK sums, in the order of the trees."""
+    """For each set of leaf values, add each tree's to its output's BLOCK sums, in the order of the trees."""
     for tree in range(len(output)):
         leaves = descend(circuit, tree, work)
-        start, total, ranks = circuit.leaf_starts[tree], output[tree] * BLOCK, work.rank_bytes
-        if leaves <= 256:
-            for r in range(0, BLOCK, LANES):
-                found = lookup(values, start, leaves, load_widened(ranks, r))
-                store(sums, total + r, load(sums, total + r) + found)
-        else:
-            for r in range(BLOCK):
-                sums[np.uint64(total + r)] += values[np.uint64(start + ranks[r] + 256 * ranks[BLOCK + r])]
+        start, first, ranks = circuit.leaf_starts[tree], output[tree] * BLOCK, work.rank_bytes
+        for at in range(len(values)):
+            own, total = values[at], sums[at]
+            if leaves <= 256:
+                add_lookups(own, start, leaves, ranks, BLOCK, total, first)
+            else:
+                for r in range(BLOCK):
+                    total[np.uint64(first + r)] += own[np.uint64(start + ranks[r] + 256 * ranks[BLOCK + r])]
 
 
 @kernel

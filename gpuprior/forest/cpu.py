@@ -6,6 +6,7 @@ row's result does not depend on which of them it met.
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +18,7 @@ from gpuprior.forest.circuit import BLOCK, Circuit, Scratch
 from gpuprior.forest.compiled import inline, kernel
 from gpuprior.forest.moves import Link, Moves
 from gpuprior.forest.nodes import Forest
-from gpuprior.forest.simd import LANES, PERMUTED, load, load_widened, lookup, store, transpose
+from gpuprior.forest.simd import LANES, PERMUTED, add_lookups, store, transpose
 from gpuprior.runtime import threads
 
 if TYPE_CHECKING:
@@ -153,6 +154,7 @@ def _add_response(
 @kernel
 def _respond(
     layout: Layout,
+    values: np.ndarray,
     source: Any,
     start: int,
     stop: int,
@@ -161,11 +163,11 @@ def _respond(
     moves: Moves,
     work: Scratch,
     blocks: np.ndarray,
+    sums: np.ndarray,
     spare: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    size = (len(layout.columns) + 1) * BLOCK
-    own, moved, sums = blocks[:size], blocks[size : 2 * size], blocks[2 * size :]
+    own, moved = blocks[0], blocks[1]
     for row in range(start, stop, BLOCK):
         rows = min(BLOCK, stop - row)
         load_block(source, layout, row, rows, own)
@@ -173,34 +175,42 @@ def _respond(
             if variant:
                 _move(moves, variant, layout.columns, own, moved)
             block = moved if variant else own
-            for at in range(0, len(sums), LANES):
+            for at in range(0, sums.size, LANES):
                 store(sums, at, 0)
             if rows >= layout.fewest_sliced:
                 sliced.answer(layout.circuit, block, work)
-                sliced.add_trees(layout.circuit, layout.values, layout.output, work, sums)
+                sliced.add_trees(layout.circuit, values, layout.output, work, sums)
             else:
                 for tree in range(len(layout.output)):
                     stepwise.descend(layout.paths, tree, block, rows, work.bins)
-                    total = sums[layout.output[tree] * BLOCK :]
-                    for r in range(rows):
-                        total[r] += layout.values[np.uint64(~work.bins[r])]
-            for r in range(rows):
-                _add_response(link, sums, prior, r, row + r, out, spare)
+                    for at in range(len(values)):
+                        total = sums[at, layout.output[tree] * BLOCK :]
+                        for r in range(rows):
+                            total[r] += values[at, np.uint64(~work.bins[r])]
+            for at in range(len(values)):
+                for r in range(rows):
+                    _add_response(link, sums[at], prior, r, row + r, out[at], spare)
 
 
-def respond(forest: Forest, matrix: np.ndarray, prior: np.ndarray, link: Link, moves: Moves) -> np.ndarray:
-    layout, source, rows = layout_of(forest), flat(matrix), matrix.shape[1]
-    out = np.zeros((2 if link == Link.LOGIT else forest.outputs, rows))
+def respond(
+    forests: Sequence[Forest], matrix: np.ndarray, prior: np.ndarray, link: Link, moves: Moves
+) -> list[np.ndarray]:
+    layout, source, rows, outputs = layout_of(forests[0]), flat(matrix), matrix.shape[1], forests[0].outputs
+    values = np.stack([layout_of(own).values for own in forests]) if forests[1:] else layout.values[None]
+    out = np.zeros((len(values), 2 if link == Link.LOGIT else outputs, rows))
 
     def run(span: slice) -> None:
-        blocks = sliced.aligned((2 * (len(layout.columns) + 1) + forest.outputs) * BLOCK, np.float32)
-        work, spare = _scratch(layout, span.stop - span.start), np.empty(forest.outputs)
-        _respond(layout, source, span.start, span.stop, prior, int(link), moves, work, blocks, spare, out)
+        size = 2 * (len(layout.columns) + 1) * BLOCK
+        room = sliced.aligned(size + len(values) * outputs * BLOCK, np.float32)
+        blocks, sums = room[:size].reshape(2, -1), room[size:].reshape(len(values), -1)
+        work, spare = _scratch(layout, span.stop - span.start), np.empty(outputs)
+        given = prior, int(link), moves
+        _respond(layout, values, source, span.start, span.stop, *given, work, blocks, sums, spare, out)
 
     threads.each(run, threads.spans(rows, least=_LEAST_ROWS, step=BLOCK))
     if len(moves.steps) > 1:
         out /= len(moves.steps)
-    return out
+    return list(out)
 
 
 @kernel
@@ -266,8 +276,7 @@ def _gather(
         for tree in range(len(ranks)):
             first, leaves = starts[tree], starts[tree + 1] - starts[tree]
             rank, total = ranks[tree, top:bottom], out[output[tree], top:bottom]
-            for r in range(0, whole, LANES):
-                store(total, r, load(total, r) + lookup(weights, first, leaves, load_widened(rank, r)))
+            add_lookups(weights, first, leaves, rank, whole, total, 0)
             for r in range(whole, bottom - top):
                 total[r] += weights[first + rank[r]]
 

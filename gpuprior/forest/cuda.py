@@ -1,6 +1,6 @@
 """The forest on a GPU: the launch of each kernel, on the device that holds the rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +63,11 @@ def walk(kernel: Callable[[], Any], layout: Layout, matrix: Array, *args: Any) -
     )
 
 
-def respond(forest: Forest, matrix: Array, prior: Array, link: Link, moves: Moves) -> Array:
+def respond(forests: Sequence[Forest], matrix: Array, prior: Array, link: Link, moves: Moves) -> list[Array]:
+    return [_respond(forest, matrix, prior, link, moves) for forest in forests]
+
+
+def _respond(forest: Forest, matrix: Array, prior: Array, link: Link, moves: Moves) -> Array:
     (host, layout), variants = layout_of(forest), len(moves.steps)
     out = cp.zeros((2 if link == Link.LOGIT else forest.outputs, matrix.shape[1]), np.float64)
     table = np.vstack([moves.low, moves.high, moves.steps])[:, host.nodes.columns].ravel()

@@ -62,6 +62,19 @@ def load(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def _load_unchanging(_: Any, array: Any, index: Any) -> Any:
+    """From an array that no kernel writes, so that a loop may keep it in a register."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        loaded = builder.load(_address(context, builder, signature, args, vector), align=1)
+        loaded.set_metadata("invariant.load", builder.module.add_metadata([]))
+        return loaded
+
+    return Vector(array.dtype)(array, index), build
+
+
+@intrinsic
 def load_widened(_: Any, array: Any, index: Any) -> Any:
     """Sixteen unsigned integers of up to 32 bits, as int32."""
 
@@ -91,6 +104,12 @@ def zeros(_: Any) -> Any:
 
 
 @intrinsic
+def no_bits(_: Any) -> Any:
+    """Zeros of int32."""
+    return Vector(types.int32)(), lambda *_: ir.VectorType(ir.IntType(32), LANES)(None)
+
+
+@intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c` in float32, as one instruction where the processor has it."""
 
@@ -110,6 +129,17 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         vector = _as_vector(context, builder, args[2], value, Vector(array.dtype))
         builder.store(vector, _address(context, builder, signature, args, vector.type), align=1)
+
+    return types.void(array, index, value), build
+
+
+@intrinsic
+def store_narrowed(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Write the low byte of each of sixteen int32."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        narrow = builder.trunc(args[2], ir.VectorType(ir.IntType(8), LANES))
+        builder.store(narrow, _address(context, builder, signature, args, narrow.type), align=1)
 
     return types.void(array, index, value), build
 
@@ -206,7 +236,7 @@ def _permute(_: Any, low: Any, index: Any, high: Any) -> Any:
 
 @inline
 def _pick(table: Any, start: int, index: Any) -> Any:
-    return _permute(load(table, start), index, load(table, start + LANES))
+    return _permute(_load_unchanging(table, start), index, _load_unchanging(table, start + LANES))
 
 
 @inline
@@ -223,3 +253,23 @@ def lookup(table: Any, start: int, size: int, index: Any) -> Any:
     for skipped in range(2 * PERMUTED, size, PERMUTED):
         found = where_at_least(index, skipped, _pick(table, start + skipped, index), found)
     return found
+
+
+@inline
+def _add_each(table: Any, start: int, size: int, indices: Any, count: int, sums: Any, first: int) -> None:
+    for r in range(0, count, LANES):
+        store(sums, first + r, load(sums, first + r) + lookup(table, start, size, load_widened(indices, r)))
+
+
+@inline
+def add_lookups(table: Any, start: int, size: int, indices: Any, count: int, sums: Any, first: int) -> None:
+    """`sums[first + r] += table[start + indices[r]]`, for r up to a `count` of whole vectors.
+
+    Given a constant size, a loop has no branch and keeps the table in registers.
+    """
+    if size <= PERMUTED:
+        _add_each(table, start, PERMUTED, indices, count, sums, first)
+    elif size <= 2 * PERMUTED:
+        _add_each(table, start, 2 * PERMUTED, indices, count, sums, first)
+    else:
+        _add_each(table, start, size, indices, count, sums, first)

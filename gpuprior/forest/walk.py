@@ -4,6 +4,7 @@ A `matrix` is float32, features by rows, in either memory order. Margins and res
 outputs by rows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
@@ -40,11 +41,21 @@ def respond(forest: Forest, matrix: Array, prior: Array, link: Link, moves: Move
 
     `prior` is outputs by rows, or outputs by 1 where all rows share it.
     """
+    return respond_alike([forest], matrix, prior, link, moves)[0]
+
+
+def respond_alike(
+    forests: Sequence[Forest], matrix: Array, prior: Array, link: Link, moves: Moves | None = None
+) -> list[Array]:
+    """For forests that differ only in their leaves' values. A CPU walks their trees once."""
+    forest = forests[0]
     if prior.shape not in ((forest.outputs, 1), (forest.outputs, matrix.shape[1])):
         raise ValueError(f"The prior's shape {prior.shape} does not fit the forest and the rows.")
     with using("cpu", matrix):
         prior = namespace(matrix).ascontiguousarray(prior, np.float64)
-        return _checked(forest, matrix).respond(forest, matrix, prior, link, moves or Moves.none(len(matrix)))
+        return _checked(forest, matrix).respond(
+            forests, matrix, prior, link, moves or Moves.none(len(matrix))
+        )
 
 
 def _label(forest: Forest, matrix: Array, labels: np.ndarray) -> Array:

@@ -14,6 +14,7 @@ Role: TypeAlias = Literal["feature", "prior", "exposure", "cost", "score"]
 
 BINS = 10
 LEAST_SHARE = 0.01  # categories that were rarer in training are compared as one
+FEW_CATEGORIES = 24  # a vector pass for each is quicker than one pass a row at a time
 LARGE_PSI = 0.25
 
 
@@ -80,7 +81,7 @@ def _count_codes(values: np.ndarray, counts: np.ndarray) -> None:
         counts[np.uint32(value) if 0 <= value < len(counts) - 1 else np.uint32(len(counts) - 1)] += 1
 
 
-def at_most(values: Array, bounds: Sequence[float]) -> Array:
+def at_most(values: Array, bounds: Sequence[float] | np.ndarray) -> Array:
     """How many float32 values are at most each bound. Missing ones never are."""
     xp, limits = namespace(values), np.array(bounds, np.float32)
     if device_of(values) == "cuda":
@@ -95,6 +96,9 @@ def by_code(values: Array, categories: int) -> Array:
         xp = namespace(values)
         codes = xp.where((values >= 0) & (values < categories), values, categories).astype(np.int32)
         return histogram(codes, xp.ones((1, len(values))), categories + 1)[0].round().astype(np.int64)
+    if categories <= FEW_CATEGORIES:
+        under = at_most(values, np.arange(categories + 1) - 1e-5)
+        return np.append(np.diff(under), len(values) - under[-1] + under[0])
     _count_codes(np.ascontiguousarray(values), counts := np.zeros(categories + 1, np.int64))
     return counts
 

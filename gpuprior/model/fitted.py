@@ -277,9 +277,13 @@ class Model:
         found = {"base rate": self.loss.response((base or self.prior.base_alone).full_margin(rows))}
         if self.prior.informs:
             found["prior"] = self.loss.response(self.prior.full_margin(rows))
-        found["trees"] = self.uncalibrated.respond(rows)
+        forests = {"trees": self.uncalibrated.forest}
         if self.raw_values is not None:
-            found["calibrated"] = self.respond(rows, variants=False)
+            forests["calibrated"] = self.forest
+        matrix, prior = self.features(rows.matrix), self.prior.margin(rows)
+        found.update(
+            zip(forests, walk.respond_alike([*forests.values()], matrix, prior, self.loss.link), strict=True)
+        )
         if self.variants:
             found["variants"] = self.respond(rows)
         return found

@@ -13,11 +13,12 @@ import pytest
 from loans import QUICK, loans, split, succeed
 
 from gpuprior import InputError, PriorClassifier
-from gpuprior.data import survey
+from gpuprior.data import spelling, survey
 from gpuprior.data.frames import as_table
 from gpuprior.data.schema import Feature
 from gpuprior.data.spelling import Dialect
 from gpuprior.data.target import learn_classes
+from gpuprior.method import drift
 from gpuprior.runtime.partitions import Partitions
 
 NAN = np.nan
@@ -229,3 +230,19 @@ def test_a_segment_has_one_name_from_any_file(workspace):
         "owner": ["false", "true", "(missing)"],
         "area": ["NA", "None", "north", "south"],
     }
+
+
+@pytest.mark.parametrize("kind", [pa.float32(), pa.float64(), pa.int32()])
+@pytest.mark.parametrize("start", [0, 3, 8, 4099])
+def test_nulls_become_nan_in_any_slice_of_a_long_column(kind, start):
+    column = pa.array(np.arange(10_000), mask=np.random.default_rng(0).random(10_000) < 0.4).cast(kind)[
+        start:-1
+    ]
+    np.testing.assert_array_equal(spelling.floats(column), np.array(column.to_pylist(), float))
+
+
+@pytest.mark.parametrize("categories", [1, 24, 25])
+def test_codes_are_counted_alike_among_few_categories_and_many(categories):
+    values = np.random.default_rng(0).choice([*range(-1, 27), -0.0, np.nan], 5000).astype(np.float32)
+    counts = [(values == code).sum() for code in range(categories)]
+    assert drift.by_code(values, categories).tolist() == [*counts, 5000 - sum(counts)]

@@ -267,3 +267,20 @@ def test_a_sparse_column_that_grows_sparser_is_not_broken_and_a_job_can_allow_on
     broken = run("run", "sparse.toml", "--set", "data.score=empty.parquet")
     assert (broken.code, broken.err.endswith("pass --allow income.\n")) == (3, True)
     succeed("run", "sparse.toml", "--set", "data.score=empty.parquet", "--allow", "income")
+
+
+@pytest.mark.parametrize("key", ["savings", "savings_over_prior"])
+def test_the_interval_of_a_share_saved_is_as_wide_as_the_bootstraps(key):
+    costs = {"approve": {"bad": "amount"}, "decline": {"good": 150}}
+    found, amount = MODEL.evaluate(NEW, NEW_Y, WEIGHT, costs=costs), NEW.amount.to_numpy()
+
+    def paid(declined):
+        return WEIGHT * np.where(declined, 150 * ~BAD, amount * BAD)
+
+    prior = NEW.last_year.to_numpy()
+    rival = (
+        found["best_constant_action"] == "decline" if key == "savings" else prior * amount > 150 * (1 - prior)
+    )
+    draws = np.random.default_rng(0).poisson(size=(2000, len(NEW)))
+    shares = 1 - draws @ paid(P * amount > 150 * (1 - P)) / (draws @ paid(rival))
+    assert np.ptp(found["intervals"][key]) == pytest.approx(2 * 1.96 * shares.std(), rel=0.05)

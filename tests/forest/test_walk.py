@@ -50,11 +50,24 @@ def test_leaves_and_margins_equal_xgboosts(device, kind, seed):
 
     finite = random_rows(seed, forest, ROWS, infinite=False, **cuts)  # a DMatrix refuses infinity
     leaves = booster.predict(xgboost.DMatrix(finite), pred_leaf=True).reshape(ROWS, -1)
-    np.testing.assert_array_equal(to_host(walk.leaf_numbers(forest, move(finite, device).T)).T, leaves)
+    before = to_host(walk.leaf_numbers(forest, move(finite, device).T)).T  # perhaps without a circuit
 
     X = random_rows(seed, forest, ROWS, **cuts)
     margins = booster.inplace_predict(X, predict_type="margin").reshape(ROWS, -1)
     np.testing.assert_allclose(to_host(walk.sums(forest, move(X, device).T)).T, margins, atol=2e-6)
+    for found in (before, to_host(walk.leaf_numbers(forest, move(finite, device).T)).T):
+        np.testing.assert_array_equal(found, leaves)
+
+
+@pytest.mark.parametrize("rows", [2, ROWS])
+@pytest.mark.parametrize("kind", ["small", "classes", "over 256 leaves and cuts"])
+def test_one_walk_for_two_sets_of_leaf_values_gives_what_two_walks_do(device, kind, rows):
+    forest = random_forest(0, **FORESTS[kind])
+    forests = [forest, forest.with_leaf_values(np.cos(np.arange(len(forest.leaf_values))))]
+    given = move(random_rows(0, forest, rows).T, device), move(np.ones((forest.outputs, 1)), device)
+    link = Link.SOFTMAX if forest.outputs > 1 else Link.LOGIT
+    for own, found in zip(forests, walk.respond_alike(forests, *given, link), strict=True):
+        np.testing.assert_array_equal(to_host(found), to_host(walk.respond(own, *given, link)))
 
 
 def test_a_tree_too_large_for_the_circuit_is_still_walked(device):

@@ -353,7 +353,7 @@ def test_an_absent_scheduler_ends_in_an_error(workspace):
 
 def test_a_workers_peak_memory_falls_as_workers_are_added(workspace):
     rng = np.random.default_rng(0)
-    rows = pd.DataFrame(rng.random((400_000, 50), np.float32)).add_prefix("x")
+    rows = pd.DataFrame(rng.random((800_000, 50), np.float32)).add_prefix("x")
     rows.assign(y=rows.x0 > 0.5).to_parquet("wide.parquet", row_group_size=25_000, use_dictionary=False)
     Path("wide.toml").write_text(
         'data = { train = "wide.parquet", target = "y" }\nmodel = '

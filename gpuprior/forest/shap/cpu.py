@@ -121,13 +121,7 @@ def _answer(layout: Layout, source: Any, row: int, rows: int, work: Work) -> Non
 @inline
 def _ask(circuit: Circuit, split: int, work: Scratch) -> None:
     """Ready `_side` to answer for this split."""
-    gate = circuit.gate_of[np.uint64(split)]
-    missing = circuit.gates[np.uint64(4 * gate + 3)]
-    store(
-        work.ranks,
-        0,
-        load(work.masks, circuit.answers[gate] * WORDS) | load(work.masks, missing * WORDS),
-    )
+    store(work.ranks, 0, load(work.masks, circuit.answers[circuit.gate_of[np.uint64(split)]] * WORDS))
 
 
 @inline
