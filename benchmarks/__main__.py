@@ -11,7 +11,18 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks import allocating, choices, default_job, explaining, fitting, imports, jobs, quality, scoring
+from benchmarks import (
+    allocating,
+    choices,
+    default_job,
+    explaining,
+    features,
+    fitting,
+    imports,
+    jobs,
+    quality,
+    scoring,
+)
 from benchmarks.timing import Setup
 from gpuprior.cli.doctor import findings
 from gpuprior.runtime import device, threads
@@ -31,7 +42,12 @@ PARTS = {
     "files": jobs.files,
     "start": jobs.start_up,
 }
-TABLES = {"quality": quality.table, "insurance": quality.insurance, "choices": choices.table}
+TABLES = {
+    "features": features.table,
+    "quality": quality.table,
+    "insurance": quality.insurance,
+    "choices": choices.table,
+}
 VERSIONS = ("xgboost", "numba", "numpy", "pandas", "pyarrow", "scikit-learn", "dask", "daal", "nvforest-cu13")
 
 

@@ -1,5 +1,6 @@
 """The default job on a real table with text columns: costs, a kept column and drift, each as a process."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -80,6 +81,7 @@ def process(*words, **options):
 def whole(setup):
     if not setup.data or not (setup.data / "lending_club.parquet").exists():
         return
+    compileall.compile_dir(Path(gpuprior.__file__).parent, quiet=1)  # as an installer does
     rows = 10 * setup.rows
     folder, few = lay_out(setup, rows), lay_out(setup, 1000)
 

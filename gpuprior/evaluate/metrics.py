@@ -83,9 +83,13 @@ def best_constant(sums: Tally, model: Model) -> int:
     return int(np.lexsort([sums["cost beyond of constants"][0], limited])[0])
 
 
-def _share_saved(beyond: np.ndarray, paid: np.ndarray) -> Estimate:
-    """By the delta method, since the rival's cost varies with the rows as the saving does."""
-    rival = paid[0] + beyond[0]
+def share_saved(beyond: np.ndarray, paid: np.ndarray) -> Estimate | None:
+    """By the delta method, since the rival's cost varies with the rows as the saving does.
+
+    It is a share of that cost's size, so the sign is right where the rival is a gain.
+    """
+    if not (rival := paid[0] + beyond[0]):
+        return None
     share = beyond[0] / rival
     squares = (1 - share) ** 2 * beyond[2] - 2 * share * (1 - share) * beyond[3] + share**2 * paid[2]
     return Estimate(float(beyond[0]), math.sqrt(max(0.0, squares))) * (1 / abs(rival))
@@ -107,10 +111,9 @@ def _costs(sums: Tally, model: Model) -> tuple[dict[str, Any], dict[str, list[fl
     }
     for (its_cost, savings), beyond in rivals.items():
         if beyond is not None:
-            saved, rival = total(beyond, sums), total(beyond[:3] + sums["cost"], sums).value
-            size = abs(rival)  # so the sign is right where the rival is a gain
-            found |= {its_cost: rival, savings: ratio(saved.value, size)}
-            intervals |= {savings: _share_saved(beyond, sums["cost"]).interval()} if size else {}
+            share = share_saved(beyond, sums["cost"])
+            found |= {its_cost: cost.value + total(beyond, sums).value, savings: share and share.value}
+            intervals |= {savings: share.interval()} if share else {}
     if any(own.action == model.costs.actions[best] for own in model.costs.limits):
         found |= dict.fromkeys(["best_constant_action", "best_constant_cost", "savings"])
         intervals.pop("savings", None)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuprior.evaluate import reliability
-from gpuprior.evaluate.metrics import Estimate, best_constant, effective_rows, mean, total
+from gpuprior.evaluate.metrics import Estimate, best_constant, effective_rows, mean, share_saved, total
 from gpuprior.forest.moves import Link
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.tally import Tally
@@ -41,7 +41,12 @@ def _enough(sums: Tally, model: Model) -> bool:
 
 
 def _judged(
-    gain: Estimate, rival: float, sums: Tally, model: Model, matters: float = MATTERS
+    gain: Estimate,
+    rival: float,
+    sums: Tally,
+    model: Model,
+    matters: float = MATTERS,
+    share: Estimate | None = None,
 ) -> tuple[bool | None, str]:
     """Whether a gain over a rival is real and matters; and its size, in words that end before the rival."""
     low, high = gain.interval()
@@ -57,7 +62,7 @@ def _judged(
     )
     if not rival:
         return good, f"{amount(abs(gain.value))} {side}"
-    ends = sorted(own / abs(rival) * (1 if gain.value >= 0 else -1) for own in (low, high))
+    ends = ((share or gain * (1 / abs(rival))) * (1 if gain.value >= 0 else -1)).interval()
     interval = f" (95% interval {ends[0]:.1%} to {ends[1]:.1%})" if _enough(sums, model) else ""
     return good, f"{abs(gain.value / rival):.1%}{interval} {side}"
 
@@ -145,7 +150,7 @@ def savings(sums: Tally, model: Model) -> Verdict:
     judged = {}
     for name, beyond in rivals.items():
         saved = total(beyond, sums)
-        good, size = _judged(saved, cost + saved.value, sums, model)
+        good, size = _judged(saved, cost + saved.value, sums, model, share=share_saved(beyond, sums["cost"]))
         judged[f"{size} {name} ({_money(cost + saved.value)})"] = good
     goods = set(judged.values())
     good = False if False in goods else None if None in goods else True

@@ -284,3 +284,4 @@ def test_the_interval_of_a_share_saved_is_as_wide_as_the_bootstraps(key):
     draws = np.random.default_rng(0).poisson(size=(2000, len(NEW)))
     shares = 1 - draws @ paid(P * amount > 150 * (1 - P)) / (draws @ paid(rival))
     assert np.ptp(found["intervals"][key]) == pytest.approx(2 * 1.96 * shares.std(), rel=0.05)
+    assert "{:.1%} to {:.1%}".format(*found["intervals"][key]) in found["verdicts"]["savings"]["text"]
