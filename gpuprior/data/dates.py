@@ -42,6 +42,11 @@ def seconds(array: Any) -> np.ndarray:
     return floats(ticks) / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[array.type.unit]
 
 
+def are_periods(column: Any) -> bool:
+    """pandas stores each as a count of its own frequency, so as numbers months and days would not compare."""
+    return isinstance(column, pa.ExtensionArray) and column.type.extension_name == "pandas.period"
+
+
 def day_of(form: str) -> str:
     """A usual format without its clock. An unusual one stays whole.
 

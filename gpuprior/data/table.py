@@ -71,7 +71,7 @@ def _on_host(column: Any) -> Any:
     if isinstance(column, pa.ChunkedArray):
         return _on_host(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
     if isinstance(column, pa.Array):
-        return column.storage if isinstance(column, pa.ExtensionArray) else column
+        return column
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiu":
         return np.asarray(column)
     try:
@@ -139,6 +139,10 @@ class Table:
 
     def column(self, name: str) -> Any:
         """NumPy or CuPy numbers, a cuDF series, or an Arrow array."""
+        column = self._as_given(name)
+        return column.storage if isinstance(column, pa.ExtensionArray) else column
+
+    def _as_given(self, name: str) -> Any:
         if name not in self._places:
             require(self.names, [name], self.source)
         column = self.columns[self._places[name]]
@@ -151,7 +155,11 @@ class Table:
         return column if isinstance(column, pa.Array) else pa.array(to_host(column))
 
     def storage(self, name: str) -> Storage:
-        column = self.column(name)
+        column = self._as_given(name)
+        if isinstance(column, pa.ExtensionArray):
+            if dates.are_periods(column):
+                return "time"
+            column = column.storage
         if _is_cudf(column):
             column = column.iloc[:0].to_arrow()
         elif not isinstance(column, pa.Array):
@@ -199,7 +207,7 @@ class Table:
         if not _is_cudf(column) and not isinstance(column, pa.Array):
             return move(column, self.device)
         storage = self.storage(name)
-        if storage == "number":
+        if storage == "number" or (storage == "time" and dates.are_periods(self._as_given(name))):
             if _is_cudf(column):
                 return column.astype("float64").to_cupy(na_value=np.nan)
             return move(spelling.floats(column), self.device)
@@ -225,6 +233,10 @@ class Table:
 
     def times(self, name: str, trained: str = dates.ISO) -> "Times":
         values, places = self.distinct(name)
+        if dates.are_periods(given := self._as_given(name)):
+            values = pa.array(
+                pa.ExtensionArray.from_storage(given.type, values).to_pandas().dt.to_timestamp()
+            )
         if pa.types.is_temporal(values.type):
             return Times({dates.ISO: dates.seconds(values)}, *dates.zones(values), places)
         text, given = spelling.spelt(values), self.dialect.date_format

@@ -83,16 +83,17 @@ def best_constant(sums: Tally, model: Model) -> int:
     return int(np.lexsort([sums["cost beyond of constants"][0], limited])[0])
 
 
-def share_saved(beyond: np.ndarray, paid: np.ndarray) -> Estimate | None:
-    """By the delta method, since the rival's cost varies with the rows as the saving does.
-
-    It is a share of that cost's size, so the sign is right where the rival is a gain.
-    """
-    if not (rival := paid[0] + beyond[0]):
+def share_saved(beyond: np.ndarray, sums: Tally) -> list[float] | None:
+    """Its interval, by Fieller's method: the rival's cost varies too. None if that cost may well be 0."""
+    paid = sums["cost"]
+    saved, rival = mean(beyond, sums), mean(paid + beyond[:3] + [0, 0, 2 * beyond[3]], sums)
+    covariance = (rival.error**2 + saved.error**2 - mean(paid, sums).error ** 2) / 2
+    a, c = (own.value**2 - (Z * own.error) ** 2 for own in (rival, saved))
+    if a <= 0:
         return None
-    share = beyond[0] / rival
-    squares = (1 - share) ** 2 * beyond[2] - 2 * share * (1 - share) * beyond[3] + share**2 * paid[2]
-    return Estimate(float(beyond[0]), math.sqrt(max(0.0, squares))) * (1 / abs(rival))
+    b = math.copysign(1, rival.value) * (saved.value * rival.value - Z**2 * covariance)
+    reach = math.sqrt(max(0.0, b**2 - a * c))
+    return [(b - reach) / a, (b + reach) / a]
 
 
 def _costs(sums: Tally, model: Model) -> tuple[dict[str, Any], dict[str, list[float]]]:
@@ -111,9 +112,10 @@ def _costs(sums: Tally, model: Model) -> tuple[dict[str, Any], dict[str, list[fl
     }
     for (its_cost, savings), beyond in rivals.items():
         if beyond is not None:
-            share = share_saved(beyond, sums["cost"])
-            found |= {its_cost: cost.value + total(beyond, sums).value, savings: share and share.value}
-            intervals |= {savings: share.interval()} if share else {}
+            saved = total(beyond, sums).value
+            size = abs(rival := cost.value + saved)  # so the sign is right where the rival is a gain
+            found |= {its_cost: rival, savings: ratio(saved, size)}
+            intervals |= {savings: ends} if size and (ends := share_saved(beyond, sums)) else {}
     if any(own.action == model.costs.actions[best] for own in model.costs.limits):
         found |= dict.fromkeys(["best_constant_action", "best_constant_cost", "savings"])
         intervals.pop("savings", None)

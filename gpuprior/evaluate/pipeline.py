@@ -47,8 +47,8 @@ def evaluate(
     batching = Batching(device, len(columns), model.row_bytes + RESPONSES * model.response_bytes)
 
     def batch(table: Table) -> Tally:
-        rows, unseen, unexposed, kept = labelled.encode(model, table, labelling, device)
-        found = Tally(rows=len(table), unexposed=unexposed)
+        rows, unseen, sizes, kept = labelled.encode(model, table, labelling, device)
+        found = Tally(rows=len(table), sizes=sizes)
         if not len(rows):
             return found
         as_given = sampling.as_sample(rows, model.prior) if sampled else rows
@@ -84,7 +84,7 @@ def evaluate(
     total = data.streamed(rename, columns, batching, model.schema.labels).sum(
         lambda own: reduce(added, batching.each(batch, own))
     )
-    labelled.refuse_unexposed(total["unexposed"], model)
+    labelled.check_sizes(total["sizes"], model, labelling)
     decided, account = (
         limited.decided(model, total.pop("undecided")) if "undecided" in total else (Tally(), {})
     )

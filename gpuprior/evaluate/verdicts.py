@@ -46,7 +46,7 @@ def _judged(
     sums: Tally,
     model: Model,
     matters: float = MATTERS,
-    share: Estimate | None = None,
+    beyond: np.ndarray | None = None,
 ) -> tuple[bool | None, str]:
     """Whether a gain over a rival is real and matters; and its size, in words that end before the rival."""
     low, high = gain.interval()
@@ -62,8 +62,9 @@ def _judged(
     )
     if not rival:
         return good, f"{amount(abs(gain.value))} {side}"
-    ends = ((share or gain * (1 / abs(rival))) * (1 if gain.value >= 0 else -1)).interval()
-    interval = f" (95% interval {ends[0]:.1%} to {ends[1]:.1%})" if _enough(sums, model) else ""
+    shares = [low / abs(rival), high / abs(rival)] if beyond is None else share_saved(beyond, sums)
+    ends = sorted(own if gain.value >= 0 else -own for own in shares or ())
+    interval = f" (95% interval {ends[0]:.1%} to {ends[1]:.1%})" if ends and _enough(sums, model) else ""
     return good, f"{abs(gain.value / rival):.1%}{interval} {side}"
 
 
@@ -150,7 +151,7 @@ def savings(sums: Tally, model: Model) -> Verdict:
     judged = {}
     for name, beyond in rivals.items():
         saved = total(beyond, sums)
-        good, size = _judged(saved, cost + saved.value, sums, model, share=share_saved(beyond, sums["cost"]))
+        good, size = _judged(saved, cost + saved.value, sums, model, beyond=beyond)
         judged[f"{size} {name} ({_money(cost + saved.value)})"] = good
     goods = set(judged.values())
     good = False if False in goods else None if None in goods else True

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 BUFFER = LONGEST_LINE + (1 << 20)  # bytes; DuckDB holds several for each thread
 MOST_REJECTS = 1 << 20
+SPANNING_ROWS = 20  # that are looked at
 HEAD = 1 << 20  # characters in which to find the header
 TAIL = 1 << 16  # bytes in which to find the last row
 _TOTAL = (
@@ -82,7 +83,10 @@ def _connection(file: Location) -> Iterator[Any]:
 
 def _explain(file: Location, message: str) -> str:
     if "state machine" in message:
-        return f"{file}: its line endings change partway through. Save it again as CSV."
+        return (
+            f"{file}: its line endings change partway through, or an unquoted field holds a carriage return. "
+            "Save it again as CSV."
+        )
     return f"{file} cannot be read as CSV: {message.splitlines()[0]}"
 
 
@@ -103,7 +107,8 @@ def _refuse_rejects(connection: Any, file: Location, header: Header) -> None:
                     f"{ending}: {text.strip()[:80]}"
                 )
             raise InputError(
-                f"{where}: a quote is never closed, or the line is too long. {ending}: {text.strip()[:80]}"
+                f"{where}: a quote is never closed or has text after it, or the line is too long. {ending}: "
+                f"{text.strip()[:80]}"
             )
 
 
@@ -186,12 +191,12 @@ def _plain_path(file: Location, encoding: str | None, newline: str | None) -> It
         yield copy.name
 
 
-def _look_through(file: Location, path: str) -> tuple[bool, bool]:
-    """Whether there is a quote, and whether a backslash ever comes before one.
+def _look_through(file: Location, path: str) -> tuple[bool, bool, int]:
+    """Whether there is a quote, whether a backslash ever comes before one, and how many lines.
 
     This refuses a line too long for DuckDB, which could drop it without a word.
     """
-    quote = backslash = False
+    quote, backslash, lines = False, False, 0
     with open(path, "rb") as plain:
         while start := plain.read(HEAD):
             rest = plain.readline(LONGEST_LINE)
@@ -205,7 +210,8 @@ def _look_through(file: Location, path: str) -> tuple[bool, bool]:
                 )
             quote = quote or b'"' in start or b'"' in rest
             backslash |= (b"\\" in start or b"\\" in rest) and b'\\"' in start + rest
-    return quote, backslash
+            lines += start.count(b"\n") + bool(rest or not start.endswith(b"\n"))
+    return quote, backslash, lines
 
 
 def _last_row_of_totals(path: str, delimiter: str) -> tuple[int, str] | None:
@@ -237,21 +243,26 @@ def _refuse_totals(file: Location, text: Any, place: int, label: str) -> None:
 
 
 def _refuse_swallowed_rows(file: Location, text: Any, delimiter: str) -> None:
-    """Hive and Postgres never quote, so two stray quotation marks there would hide the rows between them."""
+    """Two stray quotation marks would hide the rows between them.
+
+    Hive and Postgres never quote. But with commas or semicolons fields may span lines and hold any
+    separators, so there each that does must hold exactly those of whole rows.
+    """
     cells, others = f"concat({', '.join(text.columns)})", len(text.columns) - 1
-    swallows = (
-        f"contains({cells}, chr(10)) AND len(string_split({cells}, chr({ord(delimiter)}))) > {max(others, 1)}"
+    breaks, marks = (f"len(string_split({cells}, chr({ord(own)}))) - 1" for own in ("\n", delimiter))
+    spanning = text.project(f"row_number() OVER () AS n, {breaks} AS breaks, {marks} AS marks").filter(
+        "breaks > 0"
     )
-    if (
-        found := text.project(f"row_number() OVER () AS n, {swallows} AS odd")
-        .filter("odd")
-        .limit(1)
-        .fetchall()
-    ):
+    if delimiter in ",;":
+        found = spanning.limit(SPANNING_ROWS).fetchall()
+        found *= others > 1 and all(marks == breaks * others for _, breaks, marks in found)
+    else:
+        found = spanning.filter(f"marks >= {max(others, 1)}").limit(1).fetchall()
+    if found:
         raise InputError(
-            f"{file}, row {found[0][0]:,}: a quoted field holds what looks like other rows. "
-            "If this file's fields "
-            "are never quoted, pass --no-quotes. If they are, save it with commas or as Parquet."
+            f"{file}, row {found[0][0]:,}: a quoted field holds what looks like other rows. Mend the stray "
+            "quote. If this file's fields are never quoted, pass --no-quotes. If the field is right, "
+            "save the file as Parquet."
         )
 
 
@@ -297,9 +308,12 @@ def _strictly(
     """Batches of the wanted columns, and last whether the row is filled."""
     # Columns go by number, so that nothing of the user's ever becomes SQL.
     columns = {f"c{at}": "VARCHAR" for at in range(len(header.names))}
-    filled = f"coalesce({', '.join(columns)}) IS NOT NULL" if len(columns) > 1 else "true"
+    first, every = (
+        f"trim({join}({', '.join(columns)}), ' \t\n\v\f\r') <> ''" for join in ("coalesce", "concat")
+    )
+    filled = f"CASE WHEN {first} THEN true ELSE {every} END" if len(columns) > 1 else "true"
     with _connection(file) as connection:
-        quote, backslash = _look_through(file, path)
+        quote, backslash, lines = _look_through(file, path)
         mark = "" if dialect.quotes is False else '"'
         options = {
             "sep": header.delimiter,
@@ -319,7 +333,9 @@ def _strictly(
         text = connection.read_csv(glob.escape(path), escapechar=escape, **options)
         if totals := _last_row_of_totals(path, header.delimiter):
             _refuse_totals(file, text, *totals)
-        if quote and mark and header.delimiter not in ",;":
-            _refuse_swallowed_rows(file, text, header.delimiter)
-        yield from text.project(", ".join([*(f"c{at}" for at in wanted), filled])).to_arrow_reader(rows)
+        for batch in text.project(", ".join([*(f"c{at}" for at in wanted), filled])).to_arrow_reader(rows):
+            lines -= len(batch)
+            yield batch
         _refuse_rejects(connection, file, header)
+        if quote and mark and lines > header.lines:
+            _refuse_swallowed_rows(file, text, header.delimiter)

@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ BLOCK = 1 << 19  # bytes, which Arrow turns into columns while they are in the c
 
 class Stretch(NamedTuple):
     columns: list[Any]
-    filled: Any  # for each row, whether any of its fields is
+    filled: Any  # for each row, whether any of its fields holds more than spaces
 
 
 @dataclass(frozen=True)
@@ -93,8 +92,14 @@ def _spans(file: BinaryIO, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _filled(columns: list[Any]) -> Any:
-    fullest = min(columns, key=lambda own: own.null_count)
-    return reduce(pc.or_, (own.is_valid() for own in (columns if fullest.null_count else [fullest])))
+    """The column with the fewest nulls nearly always settles it."""
+    filled = None
+    for column in sorted(columns, key=lambda own: own.null_count):
+        own = pc.invert(pc.ascii_is_space(column)).fill_null(False)
+        filled = own if filled is None else pc.or_(filled, own)
+        if not filled.false_count:
+            break
+    return filled
 
 
 def _quoted_by_the_book(text: bytes, delimiter: str) -> bool:

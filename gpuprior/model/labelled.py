@@ -14,14 +14,16 @@ from gpuprior.data.table import Table, per_row
 from gpuprior.errors import InputError
 from gpuprior.method import sampling
 from gpuprior.method.rows import LabelledRows
+from gpuprior.model import sizes
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.device import Array, Device, move, to_host
+from gpuprior.runtime.tally import Tally
 
 
 class Encoded(NamedTuple):
     rows: LabelledRows
     unseen: np.ndarray  # each feature's count of unseen labels
-    unexposed: int  # rows that have events but no exposure
+    sizes: Tally  # of the weights and exposures, for `check_sizes`
     kept: Array  # which of the table's rows these are
 
 
@@ -106,11 +108,14 @@ def encode(model: Model, table: Table, labelling: Labelling, device: Device) -> 
     if model.prior.exposure:
         exposed = labelled.log_exposure[0] > -np.inf
         counted, unexposed = counted & exposed, int((counted & ~exposed & (labelled.target > 0)).sum())
-    return Encoded(labelled.where(counted), unseen, unexposed, counted)
+    labelled = labelled.where(counted)
+    found = sizes.counted(model, labelled, weighted=bool(labelling.weight)) + Tally(unexposed=unexposed)
+    return Encoded(labelled, unseen, found, counted)
 
 
-def refuse_unexposed(count: int, model: Model) -> None:
-    if count:
+def check_sizes(found: Tally, model: Model, labelling: Labelling) -> None:
+    sizes.check(found, model, labelling.weight)
+    if count := found["unexposed"]:
         raise InputError(
             f"{count:,} row{'s have' if count > 1 else ' has'} events but zero exposure in column "
             f'"{model.prior.exposure}", '

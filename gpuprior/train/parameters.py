@@ -83,16 +83,16 @@ def parameters(settings: Settings, loss: Loss, features: Sequence[str]) -> dict[
     given.pop("tweedie_variance_power", None)  # the loss holds it
     params = _DEFAULTS | ours | given
     if given:
-        threads.afresh(
-            lambda: _try_out(params | loss.objective | {"base_score": 0.5}, list(given), len(features))
-        )
+        threads.afresh(lambda: _try_out(params, loss, list(given), len(features)))
     return params
 
 
-def _try_out(params: dict[str, Any], given: list[str], features: int) -> None:
-    """Train one round on two rows, since XGBoost itself only warns of a misspelt parameter."""
-    rows = xgboost.QuantileDMatrix(np.zeros((2, features)), [1, 1], max_bin=_DEFAULTS["max_bin"])
-    quietly = {
+def _try_out(params: dict[str, Any], loss: Loss, given: list[str], features: int) -> None:
+    """Train one round on a few rows, since XGBoost itself only warns of a misspelt parameter."""
+    target = np.arange(max(2, loss.outputs)) + (loss.task != "classification")
+    rows = xgboost.QuantileDMatrix(np.zeros((len(target), features)), target, max_bin=_DEFAULTS["max_bin"])
+    quietly = loss.objective | {
+        "base_score": 0.5,
         "max_bin": _DEFAULTS["max_bin"],
         "sampling_method": "uniform",
         "validate_parameters": False,

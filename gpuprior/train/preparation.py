@@ -24,7 +24,8 @@ from gpuprior.model import labelled
 from gpuprior.model.fitted import Model
 from gpuprior.runtime.device import Array, Device
 from gpuprior.runtime.partitions import Partitions, merge
-from gpuprior.train import directions, dominance, folds, parameters
+from gpuprior.runtime.tally import Tally
+from gpuprior.train import directions, folds, parameters
 from gpuprior.train.roles import Roles
 from gpuprior.train.settings import Settings
 
@@ -143,14 +144,14 @@ def _encode(
     This uses the tables up, so that they and the rows are never both whole in memory.
     """
 
-    def encoded(own: list[Table]) -> tuple[LabelledRows, np.ndarray, int]:
+    def encoded(own: list[Table]) -> tuple[LabelledRows, np.ndarray, Tally]:
         counts = []
 
         def in_turn() -> Iterator[LabelledRows]:
             while own:
                 found = labelled.encode(model, own.pop(0), labelling, device)
                 pa.default_memory_pool().release_unused()
-                counts.append((found.unseen, found.unexposed))
+                counts.append((found.unseen, found.sizes))
                 yield found.rows
 
         return gathered(in_turn(), sum(map(len, own))), *reduce(merge, counts)
@@ -159,16 +160,12 @@ def _encode(
         return rows.weight * model.loss.precision(rows.log_exposure)
 
     parts = tables.map(encoded)
-    sizes, weight, unseen, unexposed = parts.sum(
+    sizes, weight, unseen, found = parts.sum(
         lambda own: ([len(own[0])], float(weights(own[0]).sum()), *own[1:])
     )
-    labelled.refuse_unexposed(unexposed, model)
+    labelled.check_sizes(found, model, labelling)
     if not sum(sizes):
         raise InputError("There are no rows to learn from, or their weights or exposures are all zero.")
-    if labelling.weight:
-        dominance.check(parts, lambda own: own[0].weight, "weight", labelling.weight)
-    if exposure := model.prior.exposure:
-        dominance.check(parts, lambda own: own[0].xp.exp(own[0].log_exposure[0]), "exposure", exposure)
     scale = sum(sizes) / weight
     return parts.only(sizes).map(lambda own: replace(own[0], weight=weights(own[0]) * scale)), unseen
 

@@ -18,6 +18,11 @@ def patience(params: dict[str, Any]) -> int:
     return min(100, max(10, round(1.5 / params["learning_rate"])))
 
 
+def reweighs(params: dict[str, Any]) -> bool:
+    """Whether a round changes the earlier trees, as DART's do."""
+    return params.get("booster") == "dart" or any(params.get(key) for key in ("rate_drop", "one_drop"))
+
+
 class Stopping:
     """Never ends early."""
 
@@ -78,9 +83,7 @@ class ByLoss(Stopping):
         self.matrix, self.target, self.weight = matrix, loss.dense(target), weight
         self.prior = self.margin = margin
         self.stride = max(1, self.patience // 6)  # between the rounds at which it may end
-        self.reweighs = params.get("booster") == "dart" or any(
-            params.get(key) for key in ("rate_drop", "one_drop")
-        )
+        self.reweighs = reweighs(params)
         self.grown: list[Forest] = []
         self.counted, self.best = 0, _Best(math.inf, 1, [], 0)
 
@@ -88,7 +91,7 @@ class ByLoss(Stopping):
         return join(self.best.forests).prefix(self.best.trees)
 
     def _look(self, booster: Any, ends: list[int]) -> None:
-        if self.reweighs:  # DART has changed the earlier trees
+        if self.reweighs:
             self.grown, self.counted, self.margin = [], 0, self.prior
         forest = self.read(booster[self.counted : ends[-1]])
         leaves, values = Leaves.of(forest, self.matrix), forest.leaf_values

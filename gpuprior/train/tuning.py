@@ -16,6 +16,7 @@ from gpuprior.train.folds import Bootstrap, Fold, Split
 from gpuprior.train.members import Folded, Trained
 from gpuprior.train.preparation import Prepared
 from gpuprior.train.settings import Settings, Tuning
+from gpuprior.train.stopping import reweighs
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +66,16 @@ def resample(data: Prepared, settings: Settings, tuning: Tuning) -> list[dict[st
         for count in grid.pop("n_estimators", [])
     ]
     cells = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-    # The largest tree count is grown once, and the others are its prefixes.
-    grown = {"n_estimators": max(counts), "early_stopping": False} if counts else {}
-    boostings = [members.boosting_for(data, settings.changed(cell | grown, "tune.grid")) for cell in cells]
+    fixed = {"early_stopping": False} if counts else {}
+
+    def boosting(cell: dict[str, Any]) -> Boosting:
+        return members.boosting_for(data, settings.changed(cell | fixed, "tune.grid"))
+
+    # The largest tree count is grown once, and the others are its prefixes, where trees stay as they were.
+    boostings = [boosting(cell | ({"n_estimators": max(counts)} if counts else {})) for cell in cells]
+    if counts and any(reweighs(own.params) for own in boostings):
+        cells, counts = [cell | {"n_estimators": count} for cell in cells for count in counts], []
+        boostings = list(map(boosting, cells))
     rows, splits = _resamples(data, tuning, settings.random_state)
     where = "the validation rows" if data.validation else f"{len(splits)} resamples"
     log.info("Tuning %d cells on %s.", len(cells) * max(1, len(counts)), where)

@@ -285,3 +285,12 @@ def test_the_interval_of_a_share_saved_is_as_wide_as_the_bootstraps(key):
     shares = 1 - draws @ paid(P * amount > 150 * (1 - P)) / (draws @ paid(rival))
     assert np.ptp(found["intervals"][key]) == pytest.approx(2 * 1.96 * shares.std(), rel=0.05)
     assert "{:.1%} to {:.1%}".format(*found["intervals"][key]) in found["verdicts"]["savings"]["text"]
+
+
+def test_a_share_of_a_cost_that_may_be_zero_has_no_interval():
+    even = float(NEW.amount[BAD].sum() / (~BAD).sum())  # the gain at which approving all breaks even
+    found = MODEL.evaluate(
+        NEW, NEW_Y, costs={"approve": {"bad": "amount", "good": -1.02 * even}, "decline": {}}
+    )
+    assert found["savings"] > 1
+    assert "savings" not in found["intervals"]

@@ -80,3 +80,20 @@ def test_whatever_is_odd_in_a_file_reads_as_by_duckdb_alone(tmp_path, monkeypatc
         assert found == alone or "line endings change" in alone, seed  # Arrow does not mind that
         outcomes.add(type(found))
     assert outcomes == {str, list}
+
+
+@pytest.mark.parametrize("note", ["plain", '"two\nlines"'])
+def test_a_row_of_spaces_is_empty_to_both_readers(tmp_path, note):
+    (tmp_path / "a.csv").write_text(f"a,b,c\n1,2,{note}\n , ,\t\n , ,x\n")
+    assert [row[0] for row in read(tmp_path / "a.csv", [0], 7, delimiter=",")] == [0, 2]
+
+
+def test_two_stray_quotes_may_not_swallow_the_rows_between_them(tmp_path):
+    rows = ["id,note,x,y", *(f"{at},fine,1,2" for at in range(30))]
+    rows[11], rows[13] = '10,"abc,1,2', '12,disk 5",1,2'
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    assert "row 11: a quoted field holds what looks like other rows" in read(tmp_path / "a.csv", [0], 7)
+    assert len(read(tmp_path / "a.csv", [0], 7, quotes=False)) == 30
+    rows[20] = '19,"a note\nof two lines",1,2'  # where fields do span lines, so may that one
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    assert len(read(tmp_path / "a.csv", [0], 7)) == 28

@@ -510,29 +510,67 @@ def test_an_eval_metric_must_suit_the_task():
         PriorRegressor(xgb_params={"eval_metric": "auc"}, **CPU).fit(X, 1.5 * y)
 
 
-@pytest.mark.parametrize("heavy", [1, 12])
-def test_a_few_weights_that_outweigh_the_table_are_refused(heavy):
+@pytest.mark.parametrize("heavy", [1, 12, 90])
+def test_weights_that_mark_a_missing_value_are_refused(heavy):
     (X, y), weight = events(2000, 0), np.random.default_rng(0).uniform(1, 5, 2000)
     fitted = PriorClassifier(**CPU).fit(X, y, weight)
     weight[:heavy] = 999_999
-    for call in (PriorClassifier(**CPU).fit, fitted.calibrate):
-        with pytest.raises(InputError, match=rf"{heavy} of the 2,000 rows.*999999.*of all the weight"):
+    for call in (PriorClassifier(**CPU).fit, fitted.calibrate, fitted.evaluate):
+        with pytest.raises(InputError, match=rf"{heavy} of the 2,000 rows.*999,999.*of all the weight"):
             call(X, y, sample_weight=weight)
 
 
-def test_an_exposure_that_outweighs_the_table_is_refused():
-    X, y = events(2000, 0)
-    X["years"] = np.where(np.arange(2000) == 7, 99_999, 0.5)
-    with pytest.raises(InputError, match=r'1 of the 2,000 rows.*"years".*of all the exposure'):
-        PriorRegressor(task="count", prior=Prior(exposure="years"), **CPU).fit(X, y.astype(int))
+@pytest.mark.parametrize(("heavy", "mark"), [(1, 999), (1, 99_999), (300, 999)])
+def test_exposures_that_mark_a_missing_value_are_refused_but_a_fleet_is_not(heavy, mark):
+    X, rng = events(4000, 0)[0].assign(years=0.5), np.random.default_rng(0)
+    model = PriorRegressor(task="count", prior=Prior(exposure="years"), **CPU)
+    y = rng.poisson(0.3 * X.years)
+    X.loc[: heavy - 1, "years"] = mark
+    model.fit(X, rng.poisson(0.3 * X.years))
+    assert model.predict(X[heavy:]).mean() == pytest.approx(0.15, rel=0.1)
+    for call in (model.evaluate, model.fit):
+        with pytest.raises(InputError, match=rf'{heavy} of the 4,000 rows.*"years".*of all the exposure'):
+            call(X, y)
 
 
-@pytest.mark.parametrize("kind", ["balanced", "by rank"])
+@pytest.mark.parametrize("kind", ["balanced", "favoured", "by rank", "two sources"])
 def test_uneven_weights_that_are_meant_are_taken(kind):
     X, y = events(2000, 0, intercept=-7)
-    weight = 1 / np.where(y, y.mean(), 1 - y.mean()) if kind == "balanced" else np.arange(1, 2001) ** -1.5
-    assert np.sort(weight)[-10:].sum() > 0.4 * weight.sum()
+    weight = {
+        "balanced": 1 / np.where(y, y.mean(), 1 - y.mean()),
+        "favoured": np.where(y, 10_000, 1),
+        "by rank": np.arange(1, 2001) ** -1.5,
+        "two sources": np.where(np.arange(2000) < 90, 1, 0.002),
+    }[kind]
+    assert np.sort(weight)[-100:].sum() > 0.45 * weight.sum()
     assert PriorClassifier(**CPU).fit(X, y, weight).model_.history.rows == 2000
+
+
+def test_periods_are_times_whatever_their_frequency(tmp_path):
+    months = pd.Series(pd.period_range("2020-01", periods=24, freq="M").repeat(40))
+    model = PriorRegressor(**CPU).fit(pd.DataFrame({"when": months}), np.arange(960) // 40 * 1.0)
+    expected = model.predict(pd.DataFrame({"when": months}))
+    assert np.ptp(expected) > 20
+    for same in (months.dt.asfreq("D", how="start"), months.dt.to_timestamp()):
+        np.testing.assert_array_equal(model.predict(pd.DataFrame({"when": same})), expected)
+    model.save(tmp_path / "m")
+    pd.DataFrame({"when": months.dt.asfreq("D", how="start")}).to_parquet(tmp_path / "a.parquet")
+    succeed("score", tmp_path / "m", tmp_path / "a.parquet", "--out", tmp_path / "b.parquet")
+    np.testing.assert_array_equal(pd.read_parquet(tmp_path / "b.parquet").prediction, expected)
+
+
+def test_tuning_judges_each_count_of_darts_trees_as_it_would_be_grown():
+    X, options = events(1500, 0)[0], {**CPU, "early_stopping": False, "calibration": "none"}
+    y, options["xgb_params"] = X.x0 + X.x1**2, {"booster": "dart", "rate_drop": 0.2}
+    given = {"X": X[:1000], "y": y[:1000], "validation": (X[1000:], y[1000:])}
+    few = PriorRegressor(**options).tune(**given, grid={"n_estimators": [10, 60]}).tuning_[0]
+    errors = PriorRegressor(**options, n_estimators=10).fit(**given).predict(X[1000:]) - y[1000:]
+    assert few["mean"] == pytest.approx(np.sqrt((errors**2).mean()), rel=1e-5)
+
+
+def test_a_ranking_metric_draws_no_false_warning(capfd):
+    PriorClassifier(**CPU, xgb_params={"eval_metric": "auc"}).fit(*events(500, 0))
+    assert "only positive or negative" not in capfd.readouterr().err
 
 
 def test_bins_from_a_sample_keep_a_rare_flag_and_a_rare_category(monkeypatch):
