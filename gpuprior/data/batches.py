@@ -12,7 +12,7 @@ from gpuprior.runtime.device import Device, own_stream
 
 R = TypeVar("R")
 
-BATCH_BYTES = 1 << 25
+BATCH_BYTES = 3 << 24
 COLUMN_BYTES = 1 << 15  # a wide table's batches are larger, since each column of each costs a call
 MOST_ROWS = 1 << 17
 GPU_BATCHES = 8  # a GPU wants this many of the CPU's batches at once
@@ -27,11 +27,12 @@ class Batching:
     device: Device
     columns: int  # that it reads
     made: int = 0  # bytes for each row, of its results and on the way to them
+    room: int = 1  # times the usual bytes, for work that makes many calls a batch
 
     def rows(self, read: float = 0) -> int:
         """`read` is a row's bytes as they come from a file."""
         scale = GPU_BATCHES if self.device == "cuda" else 1
-        budget = scale * max(BATCH_BYTES, COLUMN_BYTES * self.columns)
+        budget = scale * self.room * max(BATCH_BYTES, COLUMN_BYTES * self.columns)
         rows = min(scale * MOST_ROWS, int(budget / (max(read, 8 * self.columns, 1) + self.made)))
         return rows // BLOCK * BLOCK or max(1, rows)
 
