@@ -90,10 +90,10 @@ def native(
     for strength in strengths:
         before, penalty = penalty, trees / (strength * loss.unit) ** 2
         corrections = with_added_diagonal(corrections, penalty - before)
-        # Trees overlap, so a leaf's own curvature overstates what is left to it.
-        weights = minimise(
-            partial(objective, penalty=penalty), weights, penalty + curvature / 8, tolerance, corrections
-        )
+        # Trees overlap, so a leaf moves with its like in the others. Its own curvature understates that,
+        # and a first step by it would go about as many times too far as there are trees.
+        guess = (penalty + 8 * curvature) * np.maximum(trees / 16, 1)
+        weights = minimise(partial(objective, penalty=penalty), weights, guess, tolerance, corrections)
         yield weights
 
 
