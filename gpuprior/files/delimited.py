@@ -255,7 +255,8 @@ def _refuse_swallowed_rows(file: Location, text: Any, delimiter: str) -> None:
     )
     if delimiter in ",;":
         found = spanning.limit(SPANNING_ROWS).fetchall()
-        found *= others > 1 and all(marks == breaks * others for _, breaks, marks in found)
+        if others < 2 or any(marks != breaks * others for _, breaks, marks in found):
+            return
     else:
         found = spanning.filter(f"marks >= {max(others, 1)}").limit(1).fetchall()
     if found:
