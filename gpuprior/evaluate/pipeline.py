@@ -44,7 +44,9 @@ def evaluate(
     centred = labelled.recentred(model, data, rename) if model.imported and not model.history.rows else model
     passing = partial(data.streamed, rename, tuple(by), Batching("cpu", len(by)))
     cuts = segments.learn(passing, by, model.schema.features, data.name)
-    batching = Batching(device, len(columns), model.row_bytes + RESPONSES * model.response_bytes, 4 if by else 1)
+    batching = Batching(
+        device, len(columns), model.row_bytes + RESPONSES * model.response_bytes, 4 if by else 1
+    )
 
     def batch(table: Table) -> Tally:
         rows, unseen, sizes, kept = labelled.encode(model, table, labelling, device)
