@@ -95,6 +95,14 @@ def test_xgboost_falling_back_to_the_cpu_is_an_error(monkeypatch):
         PriorClassifier(**TINY, device="cuda").fit(X, y)
 
 
+def test_bins_from_a_sample_and_rows_in_blocks_give_the_cpus_model(monkeypatch):
+    monkeypatch.setattr("gpuprior.train.matrices.BINNED_ROWS", 50)
+    monkeypatch.setattr("gpuprior.train.picked.BLOCK_CELLS", 60)
+    weight = 1.0 + np.arange(len(X)) % 3
+    on_gpu, on_cpu = (PriorClassifier(**TINY, device=own).fit(X, y, weight) for own in ("cuda", "cpu"))
+    np.testing.assert_allclose(on_gpu.predict_proba(X), on_cpu.predict_proba(X), atol=1e-4)
+
+
 def test_tuning_runs_on_the_device():
     model = PriorClassifier(**TINY, calibration="none", device="cuda").tune(
         X, y, {"n_estimators": [1, 3]}, repeats=2
