@@ -6,7 +6,6 @@ else without a word, so this stops at the first such stretch, and leaves the res
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
@@ -34,7 +33,7 @@ class Lines:
     wanted: Sequence[int]
 
     def read(self, path: str, skipped: int, size: int) -> Iterator[Stretch | None]:
-        """The rows after the `skipped` lines, about `size` bytes at a time. None if it has to stop."""
+        """The rows after `skipped` lines, about `size` bytes at a time. The caller must stop at a None."""
         with open(path, "rb") as file:
             head = b"".join(file.readline(LONGEST_LINE) for _ in range(skipped))
             # In a single column, a blank line is a row.
@@ -46,11 +45,7 @@ class Lines:
                 text = os.pread(file.fileno(), span[1] - span[0], span[0])
                 return self._stretch(text) if span[1] - span[0] < size + LONGEST_LINE else None
 
-            with closing(threads.stream(stretch, _spans(file, size))) as stretches:
-                for found in stretches:
-                    yield found
-                    if found is None:
-                        return
+            yield from threads.stream(stretch, _spans(file, size))
 
     def _stretch(self, text: bytes) -> Stretch | None:
         if self.quoted and b'"' in text and not _quoted_by_the_book(text, self.delimiter):

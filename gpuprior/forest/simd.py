@@ -263,7 +263,7 @@ def _add_each(table: Any, start: int, size: int, indices: Any, count: int, sums:
 
 @inline
 def add_lookups(table: Any, start: int, size: int, indices: Any, count: int, sums: Any, first: int) -> None:
-    """`sums[first + r] += table[start + indices[r]]`, for r up to a `count` of whole vectors.
+    """`sums[first + r] += table[start + indices[r]]`, for r up to `count`, rounded up to whole vectors.
 
     Given a constant size, a loop has no branch and keeps the table in registers.
     """

@@ -15,12 +15,11 @@ from gpuprior.forest.shap.tables import Tables
 from gpuprior.forest.shap.tour import CONSTANTS, CREDIT, FACTOR, FAILED, LEAF_CREDIT, LEAF_FACTOR, Tour
 from gpuprior.forest.simd import (
     LANES,
-    PERMUTED,
     WIDTH,
+    add_lookups,
     broadcast,
     load,
     load_widened,
-    lookup,
     multiply_add,
     store,
     where_at_least,
@@ -161,14 +160,6 @@ def _count(
             own[np.uint32(patterns[r])] += 1
 
 
-@inline
-def _look_up(
-    entries: np.ndarray, start: int, size: int, patterns: np.ndarray, sums: np.ndarray, rows: int
-) -> None:
-    for r in range(0, rows, LANES):
-        store(sums, r, load(sums, r) + lookup(entries, start, size, load(patterns, r)))
-
-
 @kernel
 def _add_tables(layout: Layout, tables: Tables, row: int, rows: int, work: Work, out: np.ndarray) -> None:
     entries, last = tables.entries, len(tables.level) - 1
@@ -180,12 +171,8 @@ def _add_tables(layout: Layout, tables: Tables, row: int, rows: int, work: Work,
             if rows <= FEW:
                 for r in range(rows):
                     sums[r] += entries[np.uint64(start + patterns[r])]
-            elif size <= PERMUTED:  # with a constant size, the choice of look-up leaves the loop
-                _look_up(entries, start, PERMUTED, patterns, sums, rows)
-            elif size == 2 * PERMUTED:
-                _look_up(entries, start, 2 * PERMUTED, patterns, sums, rows)
             else:
-                _look_up(entries, start, size, patterns, sums, rows)
+                add_lookups(entries, start, size, patterns, rows, sums, 0)
             start += size
         if at == last or at % SUMMED == SUMMED - 1 or tables.output[at + 1] != tables.output[at]:
             _settle(layout.columns, work, 0, rows, out[tables.output[at]], row)
