@@ -25,6 +25,7 @@ from gpuprior.runtime import threads
 log = logging.getLogger(__name__)
 
 PARTITION_ROWS = 1 << 21
+CSV_COPIES = 2  # a line is held as it was read, and as columns
 WORTH_SPREADING = 100_000  # rows
 
 
@@ -81,7 +82,11 @@ class Piece:
         on_gpu = batching.device == "cuda" and not self.header and find_spec("cudf") is not None
         batches = (
             delimited.read_batches(
-                self.file, self.header, self.dialect, stored, batching.rows(self.header.row_bytes)
+                self.file,
+                self.header,
+                self.dialect,
+                stored,
+                batching.rows(CSV_COPIES * self.header.row_bytes),
             )
             if self.header
             else self._read_parquet(
