@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -39,14 +40,22 @@ def from_object(given: Any, told: Told) -> Model:
         raise InputError(f"Expected an XGBoost Booster or a fitted estimator, not {type(given).__name__}.")
     trees = json.loads(given.save_config())["learner"]["gradient_booster"]
     stated = trees.get("gbtree", trees).get("tree_train_param", {}).get("monotone_constraints", "")
-    saved = bytes(given.save_raw("json"))
+    saved = bytes(given.save_raw("ubj"))
     return _model(xgb.learner_in(saved), saved, told, list(map(int, re.findall(r"-?\d+", stated))))
 
 
 def from_bytes(content: bytes, told: Told) -> Model:
     try:
         return _model(xgb.learner_in(content), content, told)
-    except (KeyError, IndexError, ValueError, TypeError, OverflowError) as fault:
+    except (
+        KeyError,
+        IndexError,
+        ValueError,
+        TypeError,
+        OverflowError,
+        RecursionError,
+        struct.error,
+    ) as fault:
         if isinstance(fault, InputError):
             raise
         raise InputError("This is not a whole model from XGBoost's or LightGBM's save_model.") from None
@@ -65,7 +74,7 @@ def _model(learner: dict[str, Any], saved: bytes, told: Told, monotone: Sequence
         log.warning('"reg:logistic" is read as two classes. Its prediction is the probability of class 1.')
     if int(shape.get("num_target", 1)) > 1:
         raise InputError("This booster has several targets. Only one is supported.")
-    forest = xgb.read_forest(learner)
+    forest = xgb.read_forest(learner).checked()
     if objective["name"] not in _TASKS:
         raise InputError(
             f'The objective "{objective["name"]}" is not supported. These are: {quoted(_TASKS)}.'
@@ -148,13 +157,12 @@ def _features(
 
 def _levels(name: str, stored: dict[str, Any], saved: bytes) -> list[Any]:
     if "offsets" not in stored:
-        return stored["values"]
+        return np.asarray(stored["values"]).tolist()
     text = np.array(stored.get("utf8_bytes", stored.get("values"))).astype(np.uint8).tobytes()
     levels = [text[start:stop].decode(errors="replace") for start, stop in pairwise(stored["offsets"])]
     if not text.isascii() and (b"utf8_bytes" not in saved or any("\ufffd" in own for own in levels)):
         raise InputError(
             f'Column "{name}" has categories that are not ASCII, and the XGBoost that trained this model '
-            "stored "
-            "their names cut short. Import it with categories= or --categories."
+            "stored their names cut short. Import it with categories= or --categories."
         )
     return levels

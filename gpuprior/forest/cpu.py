@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _GATES_PER_STEP = 1.1  # the circuit does about this many splits in the time of one row's step
 _LEAST_ROWS = 4 * BLOCK  # fewer do not repay waking a thread
 _LEAST_ENTRIES = 1 << 19  # likewise, of rows × trees
-_LEAST_WIRED = 1 << 16  # fewer rows × trees, walked once, do not repay building the circuit
+_LEAST_WIRED = 1 << 15  # fewer rows × trees, walked once, do not repay building the circuit
 _PAIRS = 1 << 15  # cells in a histogram of two trees' leaves
 
 

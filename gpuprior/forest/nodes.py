@@ -33,6 +33,16 @@ def starts_of(counts: Any) -> np.ndarray:
     return starts
 
 
+def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Runs of whole numbers, end to end.
+
+    >>> ranges(np.array([7, 2]), np.array([2, 3])).tolist()
+    [7, 8, 2, 3, 4]
+    """
+    starts = starts_of(counts)
+    return np.repeat(firsts - starts[:-1], counts) + np.arange(starts[-1])
+
+
 @dataclass(frozen=True, eq=False)
 class Order:
     """A forest's live nodes, with each tree's leaves ranked from left to right."""
@@ -130,9 +140,7 @@ class Forest:
 
     def codes_of(self, nodes: np.ndarray) -> np.ndarray:
         """The codes that these nodes list, end to end."""
-        counts = self.code_counts[nodes]
-        skipped = starts_of(self.code_counts)[nodes] - starts_of(counts)[:-1]
-        return self.codes[np.repeat(skipped, counts) + np.arange(counts.sum())]
+        return self.codes[ranges(starts_of(self.code_counts)[nodes], self.code_counts[nodes])]
 
     def with_leaf_values(self, values: np.ndarray) -> "Forest":
         value = self.value.copy()

@@ -12,14 +12,17 @@ from gpuprior.forest.circuit import BLOCK, aligned
 from gpuprior.forest.compiled import inline
 from gpuprior.forest.nodes import Forest, starts_of
 
-_MISSING_RIGHT, _CATEGORICAL = 1, 2  # in the low bits of a column's start, which is a multiple of BLOCK
+# In the low bits of a column's start, which is a multiple of BLOCK.
+_MISSING_RIGHT, _ONE_CODE, _LISTED = 1, 2, 4
 
 
 class Paths(NamedTuple):
     """A link is a split's number, or below zero the leaf `~link`, counted over the whole forest."""
 
     roots: np.ndarray
-    splits: np.ndarray  # 16 bytes each: left link, right link, the column's start and flags, threshold
+    splits: (
+        np.ndarray
+    )  # 16 bytes each: left link, right link, the column's start and flags, threshold or code
     thresholds: np.ndarray  # the same memory
     code_starts: np.ndarray  # per split: its stretch of `codes`
     codes: np.ndarray
@@ -33,15 +36,13 @@ def build(forest: Forest, columns: np.ndarray) -> Paths:
     packed[0::4], packed[1::4] = (
         link[forest.root[splits] + own[splits]] for own in (forest.left, forest.right)
     )
-    flags = _MISSING_RIGHT * ~forest.default_left[splits] + _CATEGORICAL * forest.categorical[feature]
-    packed[2::4], packed[3::4] = (
-        np.searchsorted(columns, feature) * BLOCK + flags,
-        forest.value[splits].view(np.int32),
-    )
-    code_starts = starts_of(forest.code_counts[splits])
-    return Paths(
-        link[forest.starts[:-1]], packed, packed.view(np.float32), code_starts, forest.codes_of(splits)
-    )
+    counts, codes = forest.code_counts[splits], forest.codes_of(splits)
+    code_starts, thresholds, single = starts_of(counts), forest.value[splits], counts == 1
+    thresholds[single] = codes[code_starts[:-1][single]]
+    kind = np.where(single, _ONE_CODE, _LISTED * forest.categorical[feature])
+    flags = kind + _MISSING_RIGHT * ~forest.default_left[splits]
+    packed[2::4], packed[3::4] = np.searchsorted(columns, feature) * BLOCK + flags, thresholds.view(np.int32)
+    return Paths(link[forest.starts[:-1]], packed, packed.view(np.float32), code_starts, codes)
 
 
 @inline
@@ -49,8 +50,9 @@ def _step(paths: Paths, link: int, block: np.ndarray, row: int) -> int:
     at = np.uint64(4 * link)
     asked = paths.splits[at + np.uint64(2)]
     x = block[np.uint64((asked & -BLOCK) + row)]
-    right = x >= paths.thresholds[at + np.uint64(3)]
-    if asked & _CATEGORICAL:
+    threshold = paths.thresholds[at + np.uint64(3)]
+    right = (x >= threshold) & ((x < threshold + np.float32(1)) | ((asked & _ONE_CODE) == 0))
+    if asked & _LISTED:
         right = False
         for listed in range(paths.code_starts[link], paths.code_starts[link + 1]):
             right |= paths.codes[np.uint64(listed)] == np.floor(x)

@@ -1,16 +1,15 @@
-"""All that we read of XGBoost's own: its JSON model format, and the text of its errors."""
+"""All that we read of XGBoost's own: its model format, and the text of its errors."""
 
 import codecs
 import re
-import warnings
-from itertools import chain
 from typing import Any
 
 import numpy as np
 from pydantic_core import from_json  # twice as fast as the standard library's
 
 from gpuprior.errors import InputError
-from gpuprior.forest.nodes import NODE_ARRAYS, Forest, starts_of
+from gpuprior.forest import ubjson
+from gpuprior.forest.nodes import NODE_ARRAYS, Forest, ranges, starts_of
 
 ENCODED = "gpuprior_encoded"  # the attribute of an export that cannot be given raw columns
 KEYS = {
@@ -41,18 +40,9 @@ def device_used(booster: Any) -> str:
 
 
 def learner_in(saved: bytes) -> dict[str, Any]:
-    """A saved booster's content. Only the binary form, UBJSON, needs XGBoost to read it."""
-    if not saved.startswith(b"{L"):
-        return from_json(saved.removeprefix(codecs.BOM_UTF8))["learner"]
-    import xgboost
-
-    try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the file is old
-            return learner_in(bytes(xgboost.Booster(model_file=bytearray(saved)).save_raw("json")))
-    except xgboost.core.XGBoostError as error:
-        raise InputError(
-            f"XGBoost {xgboost.__version__} cannot read this model: {first_line(error)}"
-        ) from None
+    """A saved booster's content, from JSON or UBJSON."""
+    load = ubjson.loads if saved.startswith(b"{L") else from_json
+    return load(saved.removeprefix(codecs.BOM_UTF8))["learner"]
 
 
 def trees_in(learner: dict[str, Any]) -> dict[str, Any]:
@@ -69,23 +59,28 @@ def read_forest(learner: dict[str, Any]) -> Forest:
     if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
         raise InputError('Vector leaves (multi_strategy="multi_output_tree") are not supported.')
 
-    def joined(key: str, dtype: Any) -> np.ndarray:
-        return np.fromiter(chain.from_iterable(tree[key] for tree in trees), dtype)
+    def joined(key: str, dtype: Any = np.int32) -> np.ndarray:
+        return np.concatenate([tree[key] for tree in trees] or [[]], dtype=dtype, casting="unsafe")
+
+    def counts(key: str) -> np.ndarray:
+        return np.array([len(tree[key]) for tree in trees], np.int32)
+
+    def places(key: str, among: str) -> np.ndarray:
+        """Places within each tree, as places in the forest."""
+        return joined(key) + np.repeat(starts_of(counts(among))[:-1], counts(key))
 
     nodes = {name: joined(key, NODE_ARRAYS[name]) for name, key in KEYS.items()}
-    sizes = np.array([len(tree["left_children"]) for tree in trees], np.int32)
-    code_counts, codes = np.zeros(sizes.sum(), np.int32), []
-    for start, tree in zip(starts_of(sizes), trees, strict=False):
-        listed = zip(
-            tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"], strict=True
-        )
-        for node, first, count in sorted(listed):
-            code_counts[start + node] = count
-            codes += tree["categories"][first : first + count]
+    sizes = counts("left_children")
+    listing, code_counts = places("categories_nodes", "left_children"), np.zeros(sizes.sum(), np.int32)
+    code_counts[listing] = joined("categories_sizes")
+    turn, listed = listing.argsort(), joined("categories")
+    if code_counts.sum() != len(listed):
+        raise InputError("The model's trees cannot be used: categories are missing.")
+    codes = listed[ranges(places("categories_segments", "categories")[turn], code_counts[listing[turn]])]
     categorical = np.zeros(int(shape["num_feature"]), bool)
     categorical[[at for at, kind in enumerate(learner.get("feature_types", [])) if kind == "c"]] = True
     categorical[nodes["feature"][(code_counts > 0) & (nodes["left"] >= 0)]] = True
-    if dropped := booster.get("weight_drop") or model.get("weight_drop"):  # DART
+    if len(dropped := booster.get("weight_drop", model.get("weight_drop", ()))):  # DART
         scale = np.repeat(np.array(dropped, np.float32), sizes)
         nodes["value"] = np.where(nodes["left"] < 0, nodes["value"] * scale, nodes["value"])
     return Forest(
@@ -93,7 +88,7 @@ def read_forest(learner: dict[str, Any]) -> Forest:
         code_counts=code_counts,
         sizes=sizes,
         output=np.array(model["tree_info"], np.int32),
-        codes=np.array(codes, np.int32),
+        codes=codes,
         categorical=categorical,
         outputs=max(int(shape.get("num_target", 1)), int(shape["num_class"])),
-    ).checked()
+    )

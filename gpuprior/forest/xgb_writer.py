@@ -1,17 +1,16 @@
 """A forest in XGBoost's model format, as every version from 1.7 on reads it."""
 
 import json
-import struct
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from gpuprior.forest import ubjson
 from gpuprior.forest.nodes import NODE_ARRAYS, Forest, starts_of
 from gpuprior.forest.xgb import KEYS
 
 _NO_PARENT = 2**31 - 1
-_MARKS = {"f4": b"d", "u1": b"U", "i4": b"l", "i8": b"L"}  # UBJSON's, for the items of an array
 
 
 def saved(
@@ -57,7 +56,9 @@ def saved(
         },
     }
     document = {"learner": learner, "version": [2, 1, 0]}
-    return json.dumps(document, default=np.ndarray.tolist).encode() if form == "json" else _ubjson(document)
+    if form == "json":
+        return json.dumps(document, default=np.ndarray.tolist).encode()
+    return ubjson.dumps(document)
 
 
 def write_booster(
@@ -66,19 +67,6 @@ def write_booster(
     import xgboost
 
     return xgboost.Booster(model_file=bytearray(saved(forest, objective, base_score, names)))
-
-
-def _ubjson(value: Any) -> bytes:
-    if isinstance(value, dict):
-        return b"{%b}" % b"".join(_ubjson(key)[1:] + _ubjson(own) for key, own in value.items())
-    if isinstance(value, list):
-        return b"[#" + _ubjson(len(value)) + b"".join(map(_ubjson, value))
-    if isinstance(value, np.ndarray):
-        kind = value.dtype.str[1:]
-        return b"[$" + _MARKS[kind] + b"#" + _ubjson(len(value)) + value.astype(f">{kind}").tobytes()
-    if isinstance(value, str):
-        return b"S" + _ubjson(len(text := value.encode())) + text
-    return b"L" + struct.pack(">q", value)
 
 
 def _with_children_paired(forest: Forest) -> Forest:

@@ -118,7 +118,7 @@ class Boosting:
         elif self.early_stopping:
             stopping = ByLoss(self._read, params, self.rounds, loss, held.map(lambda own: own), *labels(held))
         del held
-        forest = self._boost(made, [matrix, *watched], stopping)
+        forest = self._boost(made, [matrix, *watched], stopping).checked()
         return forest if scale == 1 else forest.with_leaf_values(forest.leaf_values / scale)
 
     def _boost(self, made: Handed, matrices: list[Any], stopping: Stopping) -> Forest:
@@ -140,6 +140,6 @@ class Boosting:
 
     def _read(self, booster: Any) -> Forest:
         """Its trees, on the features in our order."""
-        forest, order = read_forest(learner_in(bytes(booster.save_raw("json")))), self.binning.order
+        forest, order = read_forest(learner_in(bytes(booster.save_raw("ubj")))), self.binning.order
         feature = np.where(forest.left < 0, 0, order[forest.feature.clip(0, len(order) - 1)])
         return replace(forest, feature=feature.astype(np.int32), categorical=self.binning.categorical)
