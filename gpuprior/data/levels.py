@@ -78,5 +78,7 @@ def most_frequent(tables: Partitions[list[Table]], name: str, distinct: int, mos
     best: list[Any] = []
     for turn in range(passes):
         counted = tables.sum(lambda own, turn=turn: [_totals([share(table, turn) for table in own])])  # type: ignore[misc]
-        best = [_totals(best + counted).sort_by([("rows", "descending"), ("label", "ascending")])[:most]]
+        totals = _totals(counted) if len(counted) > 1 else counted[0]
+        ranked = pa.concat_tables([*best, totals]).sort_by([("rows", "descending"), ("label", "ascending")])
+        best = [ranked[:most]]
     return dict(zip(*best[0].to_pydict().values(), strict=True))

@@ -48,7 +48,8 @@ class Dialect:
 
 
 def matches(text: Text, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+    found = pc.match_substring_regex(text, pattern)
+    return (found.fill_null(False) if found.null_count else found).to_numpy(zero_copy_only=False)
 
 
 def nulls(text: Text) -> np.ndarray:
@@ -122,10 +123,9 @@ def truths(text: Text) -> np.ndarray:
 
 def are_truths(labels: Text) -> bool:
     """Whether labels are all truth values. A letter needs its opposite, since F may be a sex or a grade."""
-    known = labels.filter(~matches(labels, MISSING))
-    found = set(loosely(known).to_pylist())
+    found = set(loosely(labels.filter(~matches(labels, MISSING))).to_pylist())
     paired = ("f" in found) == ("t" in found) and ("n" in found) == ("y" in found)
-    return paired and bool(found) and not np.isnan(truths(known)).any()
+    return paired and bool(found) and found <= set(_TRUTHS)
 
 
 def are_numbers(labels: Text) -> bool:

@@ -103,8 +103,9 @@ def census_of(table: Table, name: str) -> Census:
     number = ~np.isnan(values)
     word = date = formatted = np.zeros(len(text), bool)
     if stray is not None:
-        date = stray & spelling.matches(text, dates.DATE)
-        formatted = stray & ~date & spelling.matches(text, spelling.FORMATTED_NUMBER)
+        if spelling.matches(text, r"\d").any():  # these two patterns take long to compile
+            date = stray & spelling.matches(text, dates.DATE)
+            formatted = stray & ~date & spelling.matches(text, spelling.FORMATTED_NUMBER)
         word = stray & ~date & ~formatted
     fraction = formatted | (number & (values != np.floor(values)))
     kinds = {
@@ -300,8 +301,10 @@ def _is_serial(distinct: Distinct, extent: Extent, run: Run) -> bool:
 def _one_spelling_each(name: str, counts: dict[str, int]) -> dict[str, int]:
     """Files spell truth values and whole numbers in their own ways. Beside 250.01, 250 is not 250.0."""
     known = Vocabulary(list(counts))
+    if not (known.of_truths or known.of_numbers):
+        return counts
     keys = known.keys(known.exact)
-    if not (known.of_truths or (known.of_numbers and not spelling.matches(keys, r"\d\.").any())):
+    if not known.of_truths and spelling.matches(keys, r"\d\.").any():
         return counts
     spellings: dict[str, list[str]] = {}
     for label, key in zip(counts, keys.to_pylist(), strict=True):

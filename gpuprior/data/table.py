@@ -1,7 +1,7 @@
 """Rows from any source, read a column at a time as numbers or as labels."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -64,18 +64,23 @@ def require(names: Sequence[str], wanted: Sequence[str], source: str, purpose: s
         raise InputError(f"{source} is missing the {noun} {quoted(absent)}{purpose}. {hint}{_if_data(names)}")
 
 
-def _on_host(column: Any) -> Any:
-    """A host column as a NumPy array of numbers, or else as one Arrow array."""
+def _whole(column: Any) -> Any:
+    """Converted, and in one piece."""
     if isinstance(column, Packed):
-        return _on_host(column.unpacked())
-    if isinstance(column, pa.ChunkedArray):
-        return _on_host(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
-    if isinstance(column, pa.Array):
+        column = column.unpacked()
+    if isinstance(column := _converted(column), pa.ChunkedArray):
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return column
+
+
+def _converted(column: Any) -> Any:
+    """A host column as NumPy's numbers, or else in Arrow."""
+    if isinstance(column, pa.Array | pa.ChunkedArray) or _is_cudf(column) or device_of(column) == "cuda":
         return column
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiu":
         return np.asarray(column)
     try:
-        return _on_host(pa.array(column, from_pandas=True))
+        return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Python objects of mixed types
         texts = [None if _is_absent(value) else str(value) for value in column]
         return pa.array(texts, pa.string())
@@ -129,6 +134,13 @@ class Table:
         """The same Arrow columns, to be held for long."""
         return replace(self, columns=list(map(Packed.of, self.columns)))
 
+    def converted(self, names: Container[str]) -> "Table":
+        """With these columns out of pandas, for a caller that will ask for them many times."""
+        if not isinstance(self.columns, list):
+            return self
+        named = zip(self.names, self.columns, strict=True)
+        return replace(self, columns=[_converted(own) if name in names else own for name, own in named])
+
     def renamed(self, names: tuple[str, ...]) -> "Table":
         return self if names == self.names else replace(self, names=names)
 
@@ -145,8 +157,7 @@ class Table:
     def _as_given(self, name: str) -> Any:
         if name not in self._places:
             require(self.names, [name], self.source)
-        column = self.columns[self._places[name]]
-        return column if _is_cudf(column) or device_of(column) == "cuda" else _on_host(column)
+        return _whole(self.columns[self._places[name]])
 
     def arrow(self, name: str) -> Any:
         column = self.column(name)

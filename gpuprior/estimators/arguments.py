@@ -85,7 +85,8 @@ class Arguments:
         return parts.map(lambda own: [table.renamed(names) for table in own])
 
     def resident(self, rename: Rename = lambda names, _: names, columns: tuple[str, ...] = ()) -> Tables:
-        return self._tables(rename, resident=True)
+        wanted = set(columns)
+        return self._tables(rename, resident=True).map(lambda own: [table.converted(wanted) for table in own])
 
     def streamed(
         self, rename: Rename, columns: tuple[str, ...], batching: Batching, labels: tuple[str, ...] = ()

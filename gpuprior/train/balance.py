@@ -23,11 +23,13 @@ CLASS_WEIGHT_SD = 10.0  # on the log scale
 LEAST_ROWS = 10  # a total that fewer make up is not followed at all
 
 
-def balanced(members: list[Member], joint: Model, parts: Partitions[LabelledRows]) -> list[Member]:
-    """The members, all moved by what brings their `joint` model's totals to those of the rows."""
+def balanced(
+    joint: Model, members: list[Member], parts: Partitions[LabelledRows]
+) -> tuple[Model, list[Member]]:
+    """A model and the members that it averages, all moved by what brings its totals to those of the rows."""
     loss = joint.loss
     if loss.link == Link.IDENTITY:
-        return members
+        return joint, members
 
     def totals(own: LabelledRows) -> np.ndarray:
         rows = as_evaluated(joint, own)
@@ -40,9 +42,11 @@ def balanced(members: list[Member], joint: Model, parts: Partitions[LabelledRows
         trusted = IMBALANCE_SD**2 / (IMBALANCE_SD**2 + variance) * (1 - LEAST_ROWS * variance).clip(0)
         offsets = np.nan_to_num(trusted * np.log(observed / expected), posinf=0, neginf=0)
     offsets = np.diff(offsets) if loss.link == Link.LOGIT else offsets
-    return [
-        Member(own.split, replace(own.model, forest=own.model.forest.raised_by(offsets))) for own in members
-    ]
+
+    def raised(model: Model) -> Model:
+        return replace(model, forest=model.forest.raised_by(offsets))
+
+    return raised(joint), [Member(own.split, raised(own.model)) for own in members]
 
 
 def unweighted(model: Model, parts: Partitions[LabelledRows]) -> Forest:

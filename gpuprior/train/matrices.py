@@ -16,6 +16,7 @@ from gpuprior.train.picked import Picked
 
 BINNED_ROWS = 1 << 17  # the bins of a table twice as large come from a sample of this many,
 BINNED_SHARE = 1 / 8  # or of this share. Finding them in all its rows takes as long as fifty rounds
+LEAST_SHARED_CELLS = 1 << 18  # fewer are binned before OpenMP has started its threads
 
 
 class _Matrix(xgboost.QuantileDMatrix):
@@ -81,6 +82,7 @@ class Binning:
         order = arrays_on(self.device).asarray(self.order)
         types = ["c" if categorical else "q" for categorical in self.categorical[self.order]]
         feed = _Feed(lambda: (block[order].T for block in blocks()), types)
-        matrix = _Matrix(feed, ref=cuts, enable_categorical=True, max_bin=self.bins, nthread=threads.count())
+        count = threads.count() if self.rows * len(types) > LEAST_SHARED_CELLS else 1
+        matrix = _Matrix(feed, ref=cuts, enable_categorical=True, max_bin=self.bins, nthread=count)
         del feed.blocks, feed.coming  # XGBoost may keep the feed, but need not keep the rows
         return matrix

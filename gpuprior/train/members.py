@@ -58,10 +58,9 @@ def train(data: Prepared, settings: Settings) -> Trained:
     if settings.calibration == "leaves":
         members, found = _calibrate(rows, members, settings, constraints.is_monotone(history.settings))
         history = replace(history, calibration_strength=found.strength, calibration_slope=found.slope)
-        members = balanced(
-            members, _averaged([member.model for member in members]), data.validation or data.rows
-        )
     model = replace(_averaged([member.model for member in members]), history=history)
+    if settings.calibration == "leaves":
+        model, members = balanced(model, members, data.validation or data.rows)
     return _finished(Trained(model, [] if splits == [NO_HOLD_OUT] else members, rows), settings)
 
 
@@ -78,8 +77,7 @@ def recalibrate(data: Prepared, settings: Settings) -> Trained:
             "The imported model's scores run against these labels, so its classes are probably named in the "
             "wrong order. Name them as it numbers them, with --classes, classes= or booster.classes."
         )
-    members = balanced(members, _with_mean_leaves(members), data.rows)
-    trained = _finished(Trained(_with_mean_leaves(members), members, rows), settings)
+    trained = _finished(Trained(*balanced(_with_mean_leaves(members), members, data.rows), rows), settings)
     record = Recalibration(data.rows.sum(len), trained.model.history.held_out, found.strength, found.slope)
     if not before.rows:  # an imported model's history starts here
         recorded = settings.recorded() | before.settings
