@@ -16,7 +16,12 @@ from gpuprior.runtime.device import Array, device_of, namespace, to_host
 
 def library_of(thing: Any) -> str:
     """The package that defines a thing's type, or the type that it extends."""
-    packages = [kind.__module__.partition(".")[0] for kind in type(thing).__mro__]
+    return _library_of_type(type(thing))  # type: ignore[arg-type]
+
+
+@lru_cache(64)
+def _library_of_type(kind: type) -> str:
+    packages = [own.__module__.partition(".")[0] for own in kind.__mro__]
     return next((name for name in packages if name in ("pandas", "cudf", "dask")), packages[0])
 
 
@@ -27,7 +32,7 @@ def positional_names(count: int) -> tuple[str, ...]:
 
 def collected(X: Any) -> Any:
     """A lazy frame or an Arrow stream in memory, since it may give its rows only once. All else as it is."""
-    if type(X) is np.ndarray or (library := library_of(X)) in ("pandas", "cudf", "dask"):
+    if (library := library_of(X)) in ("numpy", "pandas", "cudf", "dask") or isinstance(X, pa.Table):
         return X
     if library == "polars":
         return X.collect() if hasattr(X, "collect") else X
@@ -37,7 +42,7 @@ def collected(X: Any) -> Any:
 
 def as_table(X: Any, source: str = "X") -> Table:
     X = collected(X)
-    library = "numpy" if type(X) is np.ndarray else library_of(X)
+    library = library_of(X)
     if library in ("pandas", "cudf") and X.ndim == 2:
         names = tuple(str(label).strip() for label in X.columns.tolist())
         table = Table(

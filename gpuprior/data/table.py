@@ -215,6 +215,8 @@ class Table:
         Other text is an error, but for truth values in a `flag`, a column of 0 and 1.
         """
         column = self.column(name)
+        if isinstance(column, pa.FloatingPointArray):
+            return move(spelling.floats(column), self.device)
         if not _is_cudf(column) and not isinstance(column, pa.Array):
             return move(column, self.device)
         storage = self.storage(name)

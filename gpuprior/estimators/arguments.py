@@ -134,9 +134,9 @@ def column_names(given: Any, header: Table, what: str) -> list[str]:
 
 def lazy_or_now(X: Any, work: Callable[[Any], Any]) -> Any:
     """`work` on X, or lazily on each of its partitions."""
-    if type(X) is np.ndarray:
+    if (library := library_of(X)) in ("numpy", "pandas"):
         return work(X)
-    if library_of(X) != "dask":
+    if library != "dask":
         X = collected(X)
         with using("cpu", X):
             return work(X)

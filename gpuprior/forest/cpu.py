@@ -151,6 +151,18 @@ def _add_response(
             out[k, row] += math.exp(margin) if link == Link.LOG else margin
 
 
+@inline
+def _add_stepwise(
+    layout: Layout, values: np.ndarray, block: np.ndarray, rows: int, links: np.ndarray, sums: np.ndarray
+) -> None:
+    for first in range(0, len(layout.output), BLOCK // rows):
+        for tree in range(first, stepwise.descend(layout.paths, first, block, rows, links)):
+            for at in range(len(values)):
+                total, own = sums[at, layout.output[tree] * BLOCK :], links[(tree - first) * rows :]
+                for r in range(rows):
+                    total[r] += values[at, np.uint64(~own[r])]
+
+
 @kernel
 def _respond(
     layout: Layout,
@@ -181,12 +193,7 @@ def _respond(
                 sliced.answer(layout.circuit, block, work)
                 sliced.add_trees(layout.circuit, values, layout.output, work, sums)
             else:
-                for tree in range(len(layout.output)):
-                    stepwise.descend(layout.paths, tree, block, rows, work.bins)
-                    for at in range(len(values)):
-                        total = sums[at, layout.output[tree] * BLOCK :]
-                        for r in range(rows):
-                            total[r] += values[at, np.uint64(~work.bins[r])]
+                _add_stepwise(layout, values, block, rows, work.bins, sums)
             for at in range(len(values)):
                 for r in range(rows):
                     _add_response(link, sums[at], prior, r, row + r, out[at], spare)
@@ -231,10 +238,11 @@ def _label(
             sliced.answer(layout.circuit, block, work)
             sliced.label_trees(layout.circuit, labels, work, out, row)
         else:
-            for tree in range(len(out)):
-                stepwise.descend(layout.paths, tree, block, rows, work.bins)
-                for r in range(rows):
-                    out[tree, row + r] = labels[np.uint64(~work.bins[r])]
+            for first in range(0, len(out), BLOCK // rows):
+                for tree in range(first, stepwise.descend(layout.paths, first, block, rows, work.bins)):
+                    own = work.bins[(tree - first) * rows :]
+                    for r in range(rows):
+                        out[tree, row + r] = labels[np.uint64(~own[r])]
 
 
 def label(forest: Forest, matrix: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """The plain walk, whose cost follows a tree's depth and not its size.
 
-All of a block's rows take one step before any takes the next. No step then waits for another, or
-branches on its answer, so the processor has many nodes on their way from memory at once.
+A block's worth of walks, through several trees if the rows are few, all take one step before any takes
+the next. No step then waits for another, or branches on its answer, so the processor has many nodes on
+their way from memory at once.
 """
 
 from typing import NamedTuple
@@ -37,10 +38,10 @@ def build(forest: Forest, columns: np.ndarray) -> Paths:
         link[forest.root[splits] + own[splits]] for own in (forest.left, forest.right)
     )
     counts, codes = forest.code_counts[splits], forest.codes_of(splits)
-    code_starts, thresholds, single = starts_of(counts), forest.value[splits], counts == 1
+    code_starts, single = starts_of(counts), counts == 1
+    thresholds = np.where(forest.categorical[feature], np.float32(np.nan), forest.value[splits])
     thresholds[single] = codes[code_starts[:-1][single]]
-    kind = np.where(single, _ONE_CODE, _LISTED * forest.categorical[feature])
-    flags = kind + _MISSING_RIGHT * ~forest.default_left[splits]
+    flags = _MISSING_RIGHT * ~forest.default_left[splits] + _ONE_CODE * single + _LISTED * (counts > 1)
     packed[2::4], packed[3::4] = np.searchsorted(columns, feature) * BLOCK + flags, thresholds.view(np.int32)
     return Paths(link[forest.starts[:-1]], packed, packed.view(np.float32), code_starts, codes)
 
@@ -51,29 +52,35 @@ def _step(paths: Paths, link: int, block: np.ndarray, row: int) -> int:
     asked = paths.splits[at + np.uint64(2)]
     x = block[np.uint64((asked & -BLOCK) + row)]
     threshold = paths.thresholds[at + np.uint64(3)]
-    right = (x >= threshold) & ((x < threshold + np.float32(1)) | ((asked & _ONE_CODE) == 0))
-    if asked & _LISTED:
-        right = False
-        for listed in range(paths.code_starts[link], paths.code_starts[link + 1]):
-            right |= paths.codes[np.uint64(listed)] == np.floor(x)
+    right = x >= threshold
+    if len(paths.codes):
+        right &= (x < threshold + np.float32(1)) | ((asked & _ONE_CODE) == 0)
+        if asked & _LISTED:
+            for listed in range(paths.code_starts[link], paths.code_starts[link + 1]):
+                right |= paths.codes[np.uint64(listed)] == np.floor(x)
     return paths.splits[at + np.uint64(right | ((x != x) & asked & _MISSING_RIGHT))]
 
 
 @inline
-def descend(paths: Paths, tree: int, block: np.ndarray, rows: int, links: np.ndarray) -> None:
-    """Leave each row's last link in `links`, which has room for two blocks."""
-    root, walking = paths.roots[tree], links[BLOCK:]
-    if rows == 1:
-        while root >= 0:
-            root = _step(paths, root, block, 0)
-    for r in range(rows):
-        links[r], walking[r] = root, r
-    left = rows * (root >= 0)
+def descend(paths: Paths, first: int, block: np.ndarray, rows: int, links: np.ndarray) -> int:
+    """Walk as many trees from `first` as fill a block, and return where they end.
+
+    Leaves the last links, trees by rows, in `links`, which has room for two blocks.
+    """
+    stop, walking, left = min(first + BLOCK // rows, len(paths.roots)), links[BLOCK:], 0
+    for tree in range(first, stop):
+        root = paths.roots[tree]
+        for r in range(rows):
+            walk = (tree - first) * rows + r
+            links[np.uint64(walk)], walking[np.uint64(left)] = root, walk * BLOCK + r
+            left += root >= 0
     while left:
         still = 0
         for turn in range(left):
-            r = walking[turn]
-            link = _step(paths, links[np.uint64(r)], block, r)
-            links[np.uint64(r)], walking[np.uint64(still)] = link, r
+            own = walking[turn]
+            at = np.uint64(own) // np.uint64(BLOCK)
+            link = _step(paths, links[at], block, own & (BLOCK - 1))
+            links[at], walking[np.uint64(still)] = link, own
             still += link >= 0
         left = still
+    return stop

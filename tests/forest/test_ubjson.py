@@ -35,7 +35,10 @@ def plain(value):
     return np.float32(value) if isinstance(value, float | np.floating) else value
 
 
-@pytest.mark.parametrize("params", [{}, {"rate_drop": 0.5}, {"rounds": 0}, {"rounds": 50, "max_depth": 1}])
+@pytest.mark.filterwarnings("ignore:.*dart")
+@pytest.mark.parametrize(
+    "params", [{}, {"booster": "dart", "rate_drop": 0.5}, {"rounds": 0}, {"rounds": 50, "max_depth": 1}]
+)
 def test_the_binary_form_holds_what_the_json_does(params):
     own = booster(**params)
     assert plain(ubjson.loads(bytes(own.save_raw("ubj")))) == plain(json.loads(own.save_raw("json")))
