@@ -22,7 +22,7 @@ import numpy as np
 
 from gpuprior.data.spelling import Dialect
 from gpuprior.errors import InputError
-from gpuprior.files import unpacking
+from gpuprior.files import false_rows, unpacking
 from gpuprior.files.location import Location
 from gpuprior.files.plain_lines import LONGEST_LINE, Lines, Stretch
 from gpuprior.runtime import threads
@@ -31,12 +31,7 @@ log = logging.getLogger(__name__)
 
 BUFFER = LONGEST_LINE + (1 << 20)  # bytes; DuckDB holds several for each thread
 MOST_REJECTS = 1 << 20
-SPANNING_ROWS = 20  # that are looked at
 HEAD = 1 << 20  # characters in which to find the header
-TAIL = 1 << 16  # bytes in which to find the last row
-_TOTAL = (
-    r"(?i)\s*((grand |sub-?)?totals?|totale|sum|summe|gesamt|totaal)(\s*:?\s*| (\d+|g[eé]n[eé]ral|\(.*\)))"
-)
 _STRICTLY = {
     "header": False,
     "auto_detect": False,
@@ -214,59 +209,6 @@ def _look_through(file: Location, path: str) -> tuple[bool, bool, int]:
     return quote, backslash, lines
 
 
-def _last_row_of_totals(path: str, delimiter: str) -> tuple[int, str] | None:
-    """Where the last row starts by saying that it holds totals, and how, if it has no other word."""
-    with open(path, "rb") as plain:
-        plain.seek(max(0, plain.seek(0, os.SEEK_END) - TAIL))
-        line = plain.read().decode(errors="replace").rstrip(f'\r\n "{delimiter}').splitlines()[-1:]
-    filled = [
-        (at, cell) for at, cell in enumerate(next(csv.reader(line, delimiter=delimiter), [])) if cell.strip()
-    ]
-    if len(filled) < 2 or any(re.search(r"[^\W\d]{4}", cell) for _, cell in filled[1:]):
-        return None
-    return filled[0] if re.fullmatch(_TOTAL, filled[0][1]) else None
-
-
-def _refuse_totals(file: Location, text: Any, place: int, label: str) -> None:
-    """Unless other rows are labelled so too."""
-    if place >= len(text.columns):
-        return
-    labelled = f"regexp_full_match(c{place}, '{_TOTAL}')"
-    found = (
-        text.project(f"row_number() OVER () AS n, {labelled} AS total").filter("total").limit(2).fetchall()
-    )
-    if len(found) == 1 and (row := found[0][0]) > 2:
-        raise InputError(
-            f'{file}, row {row:,}: the last row, "{label.strip()}", holds totals and is not a case. '
-            "Remove it. If it is a case, move it up."
-        )
-
-
-def _refuse_swallowed_rows(file: Location, text: Any, delimiter: str) -> None:
-    """Two stray quotation marks would hide the rows between them.
-
-    Hive and Postgres never quote. But with commas or semicolons fields may span lines and hold any
-    separators, so there each that does must hold exactly those of whole rows.
-    """
-    cells, others = f"concat({', '.join(text.columns)})", len(text.columns) - 1
-    breaks, marks = (f"len(string_split({cells}, chr({ord(own)}))) - 1" for own in ("\n", delimiter))
-    spanning = text.project(f"row_number() OVER () AS n, {breaks} AS breaks, {marks} AS marks").filter(
-        "breaks > 0"
-    )
-    if delimiter in ",;":
-        found = spanning.limit(SPANNING_ROWS).fetchall()
-        if others < 2 or any(marks != breaks * others for _, breaks, marks in found):
-            return
-    else:
-        found = spanning.filter(f"marks >= {max(others, 1)}").limit(1).fetchall()
-    if found:
-        raise InputError(
-            f"{file}, row {found[0][0]:,}: a quoted field holds what looks like other rows. Mend the stray "
-            "quote. If this file's fields are never quoted, pass --no-quotes. If the field is right, "
-            "save the file as Parquet."
-        )
-
-
 def read_batches(
     file: Location, header: Header, dialect: Dialect, wanted: Sequence[int], rows: int
 ) -> Iterator[tuple[list[Any], Any]]:
@@ -286,7 +228,7 @@ def _stretches(
 ) -> Iterator[Stretch]:
     """By Arrow for as long as that is sound, and from there by DuckDB, which names any fault."""
     done = 0
-    if not _last_row_of_totals(path, header.delimiter):
+    if not false_rows.last_row_of_totals(path, header.delimiter):
         lines = Lines(header.delimiter, dialect.quotes is not False, len(header.names), wanted)
         # Somewhat short of a batch, since a few rows more would be a batch of their own.
         for stretch in lines.read(path, header.lines, math.ceil(0.9 * rows * header.row_bytes)):
@@ -332,11 +274,11 @@ def _strictly(
         # Spark escapes a quote with a backslash, and its first may lie beyond any sample.
         escape = min('"\\', key=faults) if backslash and mark else mark
         text = connection.read_csv(glob.escape(path), escapechar=escape, **options)
-        if totals := _last_row_of_totals(path, header.delimiter):
-            _refuse_totals(file, text, *totals)
+        if totals := false_rows.last_row_of_totals(path, header.delimiter):
+            false_rows.refuse_totals(file, text, *totals)
         for batch in text.project(", ".join([*(f"c{at}" for at in wanted), filled])).to_arrow_reader(rows):
             lines -= len(batch)
             yield batch
         _refuse_rejects(connection, file, header)
         if quote and mark and lines > header.lines:
-            _refuse_swallowed_rows(file, text, header.delimiter)
+            false_rows.refuse_swallowed_rows(file, text, header.delimiter)

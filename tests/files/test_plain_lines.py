@@ -94,6 +94,12 @@ def test_two_stray_quotes_may_not_swallow_the_rows_between_them(tmp_path):
     (tmp_path / "a.csv").write_text("\n".join(rows))
     assert "row 11: a quoted field holds what looks like other rows" in read(tmp_path / "a.csv", [0], 7)
     assert len(read(tmp_path / "a.csv", [0], 7, quotes=False)) == 30
-    rows[20] = '19,"a note\nof two lines",1,2'  # where fields do span lines, so may that one
+    rows[2] = '1,"a note\nof two lines",1,2'
     (tmp_path / "a.csv").write_text("\n".join(rows))
-    assert len(read(tmp_path / "a.csv", [0], 7)) == 28
+    assert "row 11: a quoted field holds what looks like other rows" in read(tmp_path / "a.csv", [0], 7)
+
+
+@pytest.mark.parametrize("note", ["Flat, 2, 3\n12, High St", "red,green,blue\n1,2", "a,1,2\nb,c"])
+def test_a_note_with_as_many_commas_as_a_row_is_still_a_note(tmp_path, note):
+    (tmp_path / "a.csv").write_text(f'id,note,x,y\n0,"two\nlines",1,2\n1,"{note}",1,2\n')
+    assert len(read(tmp_path / "a.csv", [0], 7)) == 2
