@@ -180,6 +180,11 @@ class Extent:
         return any(form != dates.swap_day_and_month(form) in formats for form in formats)
 
     @property
+    def blurred(self) -> bool:
+        """Whether these are whole numbers, too long and too alike for even float64 to keep apart."""
+        return 2**53 <= abs(self.low) < 2**64 and self.high - self.low < abs(self.low) / 2**43
+
+    @property
     def origin(self) -> float:
         """Float32 has 24 bits: a range that is tiny beside its values would be left under 10."""
         return self.low if 0 < self.high - self.low < abs(self.low) / 2**14 else 0.0
@@ -246,6 +251,9 @@ def learn_features(
                 'Column "%s" stays text, since its days and months could be confused. See --date-format.',
                 name,
             )
+            kinds[name] = "category"
+        elif kinds[name] == "number" and extents[name].blurred:
+            log.warning('Column "%s" is read as codes, since its numbers are too long to compare.', name)
             kinds[name] = "category"
 
     optional = [name for name in names if name not in insisted and name not in categorical]

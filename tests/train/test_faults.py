@@ -384,6 +384,21 @@ def test_a_serial_number_under_any_name_is_left_out(kind, caplog):
     assert ("customer_no" in names, "cents" in names, '"customer_no"' in caplog.text) == (False, True, True)
 
 
+@pytest.mark.parametrize("form", ["frame", "array", "csv"])
+def test_codes_too_long_for_a_float_are_categories(form, tmp_path, monkeypatch):
+    kind = np.random.default_rng(0).integers(4, size=2000)
+    X, y = pd.DataFrame({"product": 920_000_000_000_000_000 + kind}), kind % 2
+    if form == "csv":
+        monkeypatch.chdir(tmp_path)
+        X.assign(y=y).to_csv("a.csv", index=False)
+        Path("job.toml").write_text('data = { train = "a.csv", target = "y" }\nmodel = { path = "model" }')
+        succeed("train", "job.toml")
+        model = gpuprior.load("model")
+    else:
+        model = PriorClassifier(**QUICK).fit(X := X.to_numpy() if form == "array" else X, y)
+    np.testing.assert_array_equal(model.predict(X).astype(int), y)
+
+
 @pytest.mark.parametrize("unit", [1e-20, 1e-5, 1e20])
 @pytest.mark.parametrize("task", ["regression", "count", "gamma", "tweedie"])
 def test_a_target_is_learnt_in_any_unit(task, unit):
