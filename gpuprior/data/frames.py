@@ -49,7 +49,7 @@ def as_table(X: Any, source: str = "X") -> Table:
             names, _columns(X, library), range(len(X)), source, "cuda" if library == "cudf" else "cpu"
         )
     elif isinstance(X, pa.Table) or (library == "polars" and hasattr(X, "columns")):
-        arrow = X.to_arrow() if library == "polars" else X
+        arrow = _from_polars(X, source) if library == "polars" else X
         table = from_arrow(arrow, range(len(arrow)), source)
     else:
         array = _array(X, source)
@@ -78,6 +78,16 @@ def _columns(frame: Any, library: str) -> Any:
     ):
         return frame.to_numpy().T  # making a series of each column would take longer than scoring
     return [column for _, column in frame.items()]
+
+
+def _from_polars(frame: Any, source: str) -> Any:
+    try:
+        return frame.to_arrow()
+    except pa.ArrowException:
+        wide = [f'column "{name}" holds {kind}' for name, kind in frame.schema.items() if "128" in str(kind)]
+        if not wide:
+            raise
+        raise InputError(f"{source}: {wide[0]}, which Arrow cannot. Cast it to Int64 or String.") from None
 
 
 def from_arrow(arrow: Any, positions: Any, source: str, **rest: Any) -> Table:

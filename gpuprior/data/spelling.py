@@ -61,8 +61,19 @@ def absent(text: Text) -> np.ndarray:
     return nulls(text) | matches(text, NULL)
 
 
+def _nearest_floats(decimals: Any) -> np.ndarray:
+    """Arrow's own cast is a last bit off for a third of prices, which then miss a bound or a threshold."""
+    scale = decimals.type.scale
+    digits = np.rint(floats(decimals.cast(pa.float64(), safe=False)) * 10.0**scale)
+    if 0 <= scale <= 22 and not (abs(digits) >= 1e14).any():  # both are exact, so their quotient is nearest
+        return digits / 10.0**scale
+    return floats(decimals.cast(pa.string()).cast(pa.float64()))
+
+
 def floats(array: Any) -> np.ndarray:
     """An Arrow array of numbers as NumPy floats, with NaN for null."""
+    if pa.types.is_decimal(array.type):
+        return _nearest_floats(array)
     if array.type not in (pa.float32(), pa.float64()):
         array = array.cast(pa.float64(), safe=False)
     if not array.null_count or len(array) < _MANY_ROWS:
@@ -100,13 +111,16 @@ def spelt(values: Any) -> Text:
 def loosely(text: Text) -> Text:
     """A key that other spellings of a label share.
 
-    >>> loosely(pa.array(["Yes", "3.0", "007", "2,50", "TRUE"])).to_pylist()
-    ['yes', '3', '7', '2.5', '1']
+    >>> loosely(pa.array(["Yes", "3.0", "007", "2,50", "TRUE", "2024-01-31 00:00:00.000"])).to_pylist()
+    ['yes', '3', '7', '2.5', '1', '2024-01-31']
     """
     text = pc.utf8_lower(
         text if pc.all(pc.string_is_ascii(text)).as_py() else pc.utf8_normalize(text, "NFKC")
     )
+    if not matches(text, r"^(-?\d|true$|false$)").any():
+        return text
     for pattern, replacement in (
+        (r"^(\d{4}-\d\d-\d\d)(?:[ t]00:00:00|([ t]\d\d:\d\d:\d\d))(?:\.0+)?$", r"\1\2"),
         (r"^(-?)0*(\d+)([.,]0*)?$", r"\1\2"),
         (r"^(-?\d+)[.,](\d*[1-9])0*$", r"\1.\2"),
         ("^true$", "1"),

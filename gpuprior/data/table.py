@@ -86,6 +86,14 @@ def _converted(column: Any) -> Any:
         return pa.array(texts, pa.string())
 
 
+def _in_arrow(column: Any) -> Any:
+    if _is_cudf(column):
+        return column.to_arrow()
+    if isinstance(column, pa.ExtensionArray):
+        return column.storage
+    return column if isinstance(column, pa.Array) else pa.array(to_host(column))
+
+
 def _is_absent(value: Any) -> bool:
     if isinstance(value, dict | list | set):
         raise TypeError(f"A cell's argument must be a string or a number, not {type(value).__name__}.")
@@ -160,10 +168,7 @@ class Table:
         return _whole(self.columns[self._places[name]])
 
     def arrow(self, name: str) -> Any:
-        column = self.column(name)
-        if _is_cudf(column):
-            return column.to_arrow()
-        return column if isinstance(column, pa.Array) else pa.array(to_host(column))
+        return _in_arrow(self._as_given(name))
 
     def storage(self, name: str) -> Storage:
         column = self._as_given(name)
@@ -180,13 +185,16 @@ class Table:
             return "number"
         if pa.types.is_dictionary(kind) or pa.types.is_boolean(kind):
             return "label"
+        self._refuse_nested(name, kind)
+        return "time" if pa.types.is_temporal(kind) else "empty" if pa.types.is_null(kind) else "text"
+
+    def _refuse_nested(self, name: str, kind: Any) -> None:
         if pa.types.is_nested(kind):
             raise InputError(f'{self.source}: column "{name}" holds {kind}. Flatten it, or drop it.')
-        return "time" if pa.types.is_temporal(kind) else "empty" if pa.types.is_null(kind) else "text"
 
     def distinct(self, name: str) -> tuple[Any, Array]:
         """A column's distinct values, on the host, and each row's place among them; -1 for null."""
-        column = self.column(name)
+        column = self._as_given(name)
         if _is_cudf(column):
             places, values = column.factorize()
             values = values.to_arrow()
@@ -194,7 +202,8 @@ class Table:
         if device_of(column) == "cuda":
             values, places = namespace(column).unique(column, return_inverse=True)
             return pa.array(to_host(values)), places
-        encoded = self.arrow(name)
+        periods, encoded = column.type if dates.are_periods(column) else None, _in_arrow(column)
+        self._refuse_nested(name, encoded.type)
         if pa.types.is_null(encoded.type):
             encoded = encoded.cast(pa.string())
         if pa.types.is_boolean(encoded.type):  # its bits are its places already
@@ -203,7 +212,8 @@ class Table:
         places = encoded.indices
         if places.null_count:
             places = places.cast(pa.int32()).fill_null(-1)
-        return encoded.dictionary, move(places.to_numpy(), self.device)
+        values = periods.wrap_array(encoded.dictionary) if periods else encoded.dictionary
+        return values, move(places.to_numpy(), self.device)
 
     def labels(self, name: str) -> tuple[Text, Array]:
         values, places = self.distinct(name)
@@ -220,10 +230,10 @@ class Table:
         if not _is_cudf(column) and not isinstance(column, pa.Array):
             return move(column, self.device)
         storage = self.storage(name)
-        if storage == "number" or (storage == "time" and dates.are_periods(self._as_given(name))):
-            if _is_cudf(column):
+        if storage == "number":
+            if _is_cudf(column) and "decimal" not in str(column.dtype):
                 return column.astype("float64").to_cupy(na_value=np.nan)
-            return move(spelling.floats(column), self.device)
+            return move(spelling.floats(_in_arrow(column)), self.device)
         if storage == "time":
             raise InputError(f'{self.source}: {role} "{name}" holds dates or times, not numbers.')
         if self.device == "cpu" and not self.typed and self.dialect.decimal != ",":
@@ -246,10 +256,8 @@ class Table:
 
     def times(self, name: str, trained: str = dates.ISO) -> "Times":
         values, places = self.distinct(name)
-        if dates.are_periods(given := self._as_given(name)):
-            values = pa.array(
-                pa.ExtensionArray.from_storage(given.type, values).to_pandas().dt.to_timestamp()
-            )
+        if dates.are_periods(values):
+            values = pa.array(values.to_pandas().dt.to_timestamp())
         if pa.types.is_temporal(values.type):
             return Times({dates.ISO: dates.seconds(values)}, *dates.zones(values), places)
         text, given = spelling.spelt(values), self.dialect.date_format

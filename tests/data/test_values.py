@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from decimal import Decimal
 from pathlib import Path
 
 import duckdb
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pytest
 from loans import QUICK, loans, split, succeed
 
-from gpuprior import InputError, PriorClassifier
+from gpuprior import InputError, Prior, PriorClassifier, Rule
 from gpuprior.data import spelling, survey
 from gpuprior.data.frames import as_table
 from gpuprior.data.schema import Feature
@@ -246,3 +247,46 @@ def test_codes_are_counted_alike_among_few_categories_and_many(categories):
     values = np.random.default_rng(0).choice([*range(-1, 27), -0.0, np.nan], 5000).astype(np.float32)
     counts = [(values == code).sum() for code in range(categories)]
     assert drift.by_code(values, categories).tolist() == [*counts, 5000 - sum(counts)]
+
+
+@pytest.mark.parametrize(
+    "kind", [pa.decimal32(9, 4), pa.decimal128(12, 4), pa.decimal128(38, 18), pa.decimal256(60, 30)], ids=str
+)
+def test_a_decimal_is_the_float_that_python_makes_of_it(kind):
+    exact = [Decimal(whole).scaleb(-4) for whole in range(-3000, 3000)]
+    found = as_table(pa.table({"rate": pa.array([*exact, None], kind)})).numbers("rate")
+    np.testing.assert_array_equal(found, [*map(float, exact), NAN])
+
+
+def test_periods_are_no_numbers():
+    X, y = split(loans(300))
+    model = PriorClassifier(**QUICK).fit(X.assign(year=2010 + X.age % 3), y)
+    with pytest.raises(InputError, match='"year" holds dates or times, not numbers'):
+        model.predict(X.assign(year=pd.Period("2011", "Y")))
+
+
+DAYS = pd.Series(pd.to_datetime(["2011-01-01", "2011-01-02", "2011-01-01 00:00:30"] * 100, format="mixed"))
+
+
+@pytest.mark.parametrize("stated", ["2011-01-01", pd.Timestamp("2011-01-01")], ids=repr)
+@pytest.mark.parametrize("kind", ["M8[s]", "M8[ms]", "M8[ns]", "str"])
+def test_a_rule_on_a_day_matches_it_in_any_unit(stated, kind):
+    X, y = split(loans(300))
+    prior = Prior(rules=[Rule({"day": stated}, {"bad": 0.5}, np.inf)])
+    model = PriorClassifier(**QUICK, prior=prior).fit(X.assign(day=DAYS), y)
+    assert (model.base_margin(X.assign(day=DAYS.astype(kind))) == 0).tolist() == [True, False, False] * 100
+
+
+def test_a_rule_on_a_period_matches_it_by_name():
+    X, y = split(loans(300))
+    X["month"] = pd.period_range("2011-01", periods=3, freq="M").repeat(100)
+    model = PriorClassifier(**QUICK, prior=Prior(rules=[Rule({"month": "2011-01"}, {"bad": 0.5}, np.inf)]))
+    assert (model.fit(X, y).base_margin(X) == 0).tolist() == [True] * 100 + [False] * 200
+
+
+def test_a_column_that_arrow_cannot_compare_is_named():
+    X, y = split(loans(300))
+    with pytest.raises(InputError, match=r'"\(groups\)" holds list'):
+        PriorClassifier(**QUICK).fit(X, y, groups=pd.Series(zip(X.age, X.age % 2, strict=True)))
+    with pytest.raises(InputError, match='"wide" holds Int128'):
+        PriorClassifier(**QUICK).fit(pl.DataFrame({"wide": pl.Series(X.age).cast(pl.Int128)}), y)
