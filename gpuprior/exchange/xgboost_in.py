@@ -24,6 +24,7 @@ from gpuprior.model.fitted import Imported, Model
 log = logging.getLogger(__name__)
 
 SPLITS_BEYOND_CHANCE = 10
+_UNSIGNED = {12: np.uint16, 14: np.uint32}  # types of category that UBJSON holds as signed
 _TASKS: dict[str, Task] = {
     **dict.fromkeys(("binary:logistic", "reg:logistic", "multi:softprob", "multi:softmax"), "classification"),
     **{objective: task for task, objective in OBJECTIVES.items()},
@@ -48,8 +49,8 @@ def from_bytes(content: bytes, told: Told) -> Model:
     try:
         return _model(xgb.learner_in(content), content, told)
     except (
-        KeyError,
-        IndexError,
+        LookupError,
+        AttributeError,
         ValueError,
         TypeError,
         OverflowError,
@@ -81,7 +82,12 @@ def _model(learner: dict[str, Any], saved: bytes, told: Told, monotone: Sequence
         )
     trees = xgb.trees_in(learner)
     each_round = forest.outputs * int(trees["gbtree_model_param"].get("num_parallel_tree", 1))
-    all_rounds = forest.trees // each_round
+    all_rounds, names = (
+        forest.trees // each_round,
+        [name.strip() for name in learner.get("feature_names", ())],
+    )
+    if forest.trees % each_round or len(names) not in (0, len(forest.categorical)):
+        raise InputError("The model's trees cannot be used: its counts of trees or of features disagree.")
     rounds = told.rounds_of(all_rounds, int(attributes.get("best_iteration", -1)) + 1)
     forest = forest.prefix(rounds * each_round)
 
@@ -94,7 +100,6 @@ def _model(learner: dict[str, Any], saved: bytes, told: Told, monotone: Sequence
 
     estimator = json.loads(attributes.get("scikit_learn", "{}"))  # before 2.1 this holds its parameters
     told = replace(told, missing=estimator.get("missing")) if told.missing is None else told
-    names = [name.strip() for name in learner.get("feature_names", ())]
     stored = trees.get("cats", {}).get("enc", ())
     features = _features(
         names or positional_names(len(forest.categorical)), bool(names), forest, stored, saved, told
@@ -157,7 +162,7 @@ def _features(
 
 def _levels(name: str, stored: dict[str, Any], saved: bytes) -> list[Any]:
     if "offsets" not in stored:
-        return np.asarray(stored["values"]).tolist()
+        return np.asarray(stored["values"]).astype(_UNSIGNED.get(stored.get("type", 0), object)).tolist()
     text = np.array(stored.get("utf8_bytes", stored.get("values"))).astype(np.uint8).tobytes()
     levels = [text[start:stop].decode(errors="replace") for start, stop in pairwise(stored["offsets"])]
     if not text.isascii() and (b"utf8_bytes" not in saved or any("\ufffd" in own for own in levels)):

@@ -221,6 +221,7 @@ class Forest:
         require(self.code_counts >= 0, "a node lists a negative number of categories")
         require(self.code_counts.sum() == len(self.codes), "categories are missing")
         require((self.codes >= 0) & (self.codes < CODE_LIMIT), "a category code is out of range")
+        require(self.left >= -1, "a node's child is outside its tree")
         split, size = self.left >= 0, np.repeat(self.sizes, self.sizes)
         for child in (self.left, self.right):
             require(((child > 0) & (child < size))[split], "a node's child is outside its tree")

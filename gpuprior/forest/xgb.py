@@ -12,6 +12,7 @@ from gpuprior.forest import ubjson
 from gpuprior.forest.nodes import NODE_ARRAYS, Forest, ranges, starts_of
 
 ENCODED = "gpuprior_encoded"  # the attribute of an export that cannot be given raw columns
+_DELETED = 2**31 - 1  # in place of the feature of a node that was pruned away
 KEYS = {
     "left": "left_children",
     "right": "right_children",
@@ -71,15 +72,17 @@ def read_forest(learner: dict[str, Any]) -> Forest:
 
     nodes = {name: joined(key, NODE_ARRAYS[name]) for name, key in KEYS.items()}
     sizes = counts("left_children")
-    listing, code_counts = places("categories_nodes", "left_children"), np.zeros(sizes.sum(), np.int32)
+    listing, listed = places("categories_nodes", "left_children"), joined("categories")
+    code_counts, turn = np.zeros(sizes.sum(), np.int32), listing.argsort()
     code_counts[listing] = joined("categories_sizes")
-    turn, listed = listing.argsort(), joined("categories")
-    if code_counts.sum() != len(listed):
+    firsts = places("categories_segments", "categories")
+    if not np.array_equal(starts_of(code_counts[listing]), np.append(firsts, len(listed))):
         raise InputError("The model's trees cannot be used: categories are missing.")
-    codes = listed[ranges(places("categories_segments", "categories")[turn], code_counts[listing[turn]])]
+    code_counts[(nodes["left"] < 0) | (nodes["feature"] == _DELETED)] = 0  # pruning leaves their codes behind
+    codes = listed[ranges(firsts[turn], code_counts[listing[turn]])]
     categorical = np.zeros(int(shape["num_feature"]), bool)
     categorical[[at for at, kind in enumerate(learner.get("feature_types", [])) if kind == "c"]] = True
-    categorical[nodes["feature"][(code_counts > 0) & (nodes["left"] >= 0)]] = True
+    categorical[nodes["feature"][code_counts > 0]] = True
     if len(dropped := booster.get("weight_drop", model.get("weight_drop", ()))):  # DART
         scale = np.repeat(np.array(dropped, np.float32), sizes)
         nodes["value"] = np.where(nodes["left"] < 0, nodes["value"] * scale, nodes["value"])

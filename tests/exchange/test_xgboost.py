@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -380,3 +381,49 @@ def test_calibration_learns_the_true_base_rate_and_stops_at_classes_in_the_wrong
     assert losses["trees"] == pytest.approx(log_loss(BAD[500:], scores(fitted, PAIR[500:])), rel=1e-5)
     with pytest.raises(gpuprior.CheckError, match="wrong order"):
         from_xgboost(fitted, classes=["bad", "good"]).calibrate(PAIR[500:], y[500:])
+
+
+@pytest.mark.skipif(xgboost.__version__ < "3.5", reason="older versions cannot train on them")
+@pytest.mark.parametrize("kind", ["uint8", "uint16", "uint32"])
+def test_unsigned_categories_above_the_signed_range_keep_their_names(kind):
+    rows = pd.DataFrame({"code": (np.iinfo(kind).max - BAD).astype(kind)}).astype("category")
+    fitted = xgboost.XGBClassifier(n_estimators=3, enable_categorical=True).fit(rows, BAD)
+    np.testing.assert_allclose(
+        from_xgboost(fitted).predict_proba(rows), fitted.predict_proba(rows), atol=1e-6
+    )
+
+
+def with_categories():
+    rows = X.astype({"area": "category"})
+    matrix, params = xgboost.DMatrix(rows, BAD, enable_categorical=True), {"objective": "binary:logistic"}
+    return rows, matrix, params, xgboost.train(params, matrix, 12)
+
+
+def test_categorical_splits_that_were_pruned_away_are_left_behind():
+    rows, matrix, params, whole = with_categories()
+    pruning = params | {"process_type": "update", "updater": "prune", "gamma": 5}
+    with warnings.catch_warnings(action="ignore"):
+        pruned = xgboost.train(pruning, matrix, 12, xgb_model=whole)
+    model = from_xgboost(pruned)
+    np.testing.assert_allclose(model.predict_proba(rows)[:, 1], pruned.predict(matrix), atol=1e-6)
+    exported = model.to_xgboost().inplace_predict(model.transform(rows))
+    np.testing.assert_allclose(exported, pruned.predict(matrix), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("found", "put"),
+    [
+        (r'"left_children":\[1', '"left_children":[-7'),
+        (r'"categories_segments":\[0', '"categories_segments":[-7'),
+        (r'"categories_segments":\[0', '"categories_segments":[1'),
+        (r'"num_parallel_tree":"1"', '"num_parallel_tree":"1000"'),
+        (r'"num_feature":"5","num_target"', '"num_feature":"1000","num_target"'),
+        (r'"gbtree_model_param":{.*?}', '"gbtree_model_param":null'),
+    ],
+)
+def test_a_damaged_file_is_refused(found, put, tmp_path):
+    text, changes = re.subn(found, put, with_categories()[-1].save_raw("json").decode(), count=1)
+    (tmp_path / "model.json").write_text(text)
+    assert changes
+    with pytest.raises(InputError, match=r"not a whole model|cannot be used"):
+        from_xgboost(tmp_path / "model.json")
