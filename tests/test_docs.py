@@ -81,3 +81,20 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
+
+
+@pytest.mark.parametrize(
+    ("rows", "fork"),
+    [
+        (r"The device(.*)\| A cluster", r'[=!]= "(cuda|cpu|cudf)"|"cuda" in'),
+        (r"A cluster(.*)", r"\.remote\b"),
+    ],
+    ids=["device", "cluster"],
+)
+def test_the_architecture_lists_every_file_that_forks(rows, fork):
+    table = (ROOT / "docs/architecture.md").read_text().split("## Where the code forks")[1].split("##")[0]
+    listed = tuple(re.findall(r"`(\w+/[\w./]*)`", re.search(rows, table, re.DOTALL)[1]))
+    source = {str(path.relative_to(ROOT / "gpuprior")): path for path in ROOT.glob("gpuprior/**/*.py")}
+    forking = [name for name, path in source.items() if re.search(fork, path.read_text())]
+    assert forking
+    assert [name for name in forking if not name.startswith(listed)] == []
