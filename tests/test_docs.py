@@ -86,7 +86,7 @@ def test_links_lead_to_files_and_headings(page):
 @pytest.mark.parametrize(
     ("rows", "fork"),
     [
-        (r"The device(.*)\| A cluster", r'[=!]= "(cuda|cpu|cudf)"|"cuda" in'),
+        (r"The device(.*)\| A cluster", r'[=!]= "(cuda|cpu|cudf)"|"cuda" in|if on_gpu'),
         (r"A cluster(.*)", r"\.remote\b"),
     ],
     ids=["device", "cluster"],
