@@ -86,6 +86,10 @@ def _converted(column: Any) -> Any:
         return pa.array(texts, pa.string())
 
 
+def _arrow_type(column: Any) -> Any:
+    return (column.iloc[:0].to_arrow() if _is_cudf(column) else column).type
+
+
 def _in_arrow(column: Any) -> Any:
     if _is_cudf(column):
         return column.to_arrow()
@@ -176,11 +180,9 @@ class Table:
             if dates.are_periods(column):
                 return "time"
             column = column.storage
-        if _is_cudf(column):
-            column = column.iloc[:0].to_arrow()
-        elif not isinstance(column, pa.Array):
+        if not _is_cudf(column) and not isinstance(column, pa.Array):
             return "number"
-        kind = column.type
+        kind = _arrow_type(column)
         if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
             return "number"
         if pa.types.is_dictionary(kind) or pa.types.is_boolean(kind):
@@ -231,7 +233,7 @@ class Table:
             return move(column, self.device)
         storage = self.storage(name)
         if storage == "number":
-            if _is_cudf(column) and "decimal" not in str(column.dtype):
+            if _is_cudf(column) and not pa.types.is_decimal(_arrow_type(column)):
                 return column.astype("float64").to_cupy(na_value=np.nan)
             return move(spelling.floats(_in_arrow(column)), self.device)
         if storage == "time":

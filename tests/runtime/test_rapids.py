@@ -1,9 +1,11 @@
 """Our lines around cuDF, cuML and RMM, against fakes."""
 
+from decimal import Decimal
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse
@@ -12,6 +14,7 @@ from loans import QUICK, loans, refusal, split, succeed
 
 import gpuprior
 from gpuprior import PriorClassifier
+from gpuprior.data.frames import as_table
 from gpuprior.train import solvers
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -38,6 +41,15 @@ def test_cudf_rows_stay_on_the_device(workspace, monkeypatch):
     )
     assert read == [[0], [1]]
     pd.testing.assert_frame_equal(pd.read_parquet("out.parquet"), rows[["id"]].join(expected), atol=1e-3)
+
+
+def test_cudf_decimals_come_to_the_host_to_be_rounded_as_there(monkeypatch):
+    install(monkeypatch, "cudf", Series=Series, DataFrame=DataFrame)
+    amounts = [Decimal(cents).scaleb(-2) for cents in range(1, 200)]
+    frame = DataFrame({"amount": pd.array(amounts, pd.ArrowDtype(pa.decimal128(9, 2)))})
+    Series.downloads.clear()
+    assert as_table(frame).numbers("amount").tolist() == list(map(float, amounts))
+    assert len(amounts) in Series.downloads
 
 
 def test_a_file_that_cudf_cannot_read_is_named(workspace, monkeypatch):
