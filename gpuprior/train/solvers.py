@@ -38,7 +38,7 @@ from gpuprior.runtime.partitions import Partitions
 log = logging.getLogger(__name__)
 
 MOST_ENTRIES = 2**31 - 1  # cuML's sparse indices are int32
-TOLERANCE = 3e-2  # of the gain so far; held-out loss does not notice a closer fit
+TOLERANCE = 8e-2  # of the gain so far; held-out loss does not notice a closer fit
 
 
 @dataclass(frozen=True, eq=False)
