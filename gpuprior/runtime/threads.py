@@ -120,7 +120,7 @@ def spans(size: int, *, least: int, most: int | None = None, step: int = 1) -> l
 def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Run a few long tasks at once and share the threads among them. They should poll `abandoned`.
 
-    Given the whole machine, they run in waves that leave no core idle: five on two go three, then two.
+    Given the whole machine, every task starts at once: five on two cores then end together.
     """
     share, stop, outer = max(1, count() // len(items)), Event(), _stop.get()
 
@@ -129,8 +129,7 @@ def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         with limit(share):
             return work(item)
 
-    waves = max(1, len(items) // count())
-    with ThreadPoolExecutor(math.ceil(len(items) / waves) if count() == cores() else count()) as pool:
+    with ThreadPoolExecutor(2 * count() + 1 if count() == cores() else count()) as pool:
         try:
             return list(pool.map(on_this_gpu(run), items))
         finally:

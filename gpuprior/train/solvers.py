@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from gpuprior.forest.nodes import starts_of
 from gpuprior.forest.walk import Leaves
 from gpuprior.method.descent import dot, minimise, with_added_diagonal
 from gpuprior.method.losses import Loss
+from gpuprior.runtime import threads
 from gpuprior.runtime.device import (
     Array,
     Device,
@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 MOST_ENTRIES = 2**31 - 1  # cuML's sparse indices are int32
 TOLERANCE = 8e-2  # of the gain so far; held-out loss does not notice a closer fit
+LEAST_APART = 1 << 13  # margins; a smaller fold's loss is found before a thread for it has started
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,13 +73,18 @@ def native(
 
     def objective(weights: np.ndarray, penalty: np.ndarray) -> tuple[float, np.ndarray]:
         def share(designs: list[Design]) -> tuple[float, np.ndarray]:
-            single = move(weights.astype(np.float32), device_of(designs[0].margin))
-            values, gradients = [], []
-            for own, (start, stop) in zip(designs, pairwise(starts), strict=True):
-                margin = own.leaves.gather(single[start:stop], own.margin)
+            device = device_of(designs[0].margin)
+            single = move(weights.astype(np.float32), device)
+
+            def of_fold(at: int) -> tuple[Array, Array]:
+                own = designs[at]
+                margin = own.leaves.gather(single[starts[at] : starts[at + 1]], own.margin)
                 value, residual = loss.with_gradient(margin, own.target, own.weight)
-                values.append(value)
-                gradients.append(own.leaves.scatter(residual))
+                return value, own.leaves.scatter(residual)
+
+            apart = device == "cpu" and len(designs) > 1 and designs[0].margin.size >= LEAST_APART
+            folds = (threads.together if apart else map)(of_fold, range(len(designs)))
+            values, gradients = zip(*folds, strict=True)
             found = list(all_to_host(dict(enumerate(values + gradients))).values())
             return float(sum(found[: len(designs)])), np.concatenate(found[len(designs) :])
 
