@@ -1,4 +1,4 @@
-# Each target makes .venv first, from nothing but Python 3.11 or later.
+# Each target makes .venv first, from nothing but Python 3.14 or later.
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin

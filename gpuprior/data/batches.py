@@ -3,14 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import TypeVar
 
 from gpuprior.data.table import Table
 from gpuprior.errors import ResourceError
 from gpuprior.runtime import threads
 from gpuprior.runtime.device import Device, own_stream
-
-R = TypeVar("R")
 
 BATCH_BYTES = 3 << 24
 COLUMN_BYTES = 1 << 15  # a wide table's batches are larger, since each column of each costs a call
@@ -43,7 +40,7 @@ class Batching:
         spans = threads.spans(len(table), least=LEAST_SHARED // 2, most=self.rows(), step=BLOCK)
         return [table[span] for span in spans]
 
-    def each(self, work: Callable[[Table], R], tables: Iterable[Table]) -> Iterator[R]:
+    def each[R](self, work: Callable[[Table], R], tables: Iterable[Table]) -> Iterator[R]:
         """The work's result on each batch, in order. Only a few are in memory at a time."""
 
         def attempt(table: Table) -> list[R]:
@@ -64,7 +61,7 @@ class Batching:
             yield from results
 
 
-def within_memory(work: Callable[[Table], R], table: Table) -> list[R]:
+def within_memory[R](work: Callable[[Table], R], table: Table) -> list[R]:
     """The work's result, or else its results on halves small enough for the device's memory."""
     try:
         return [work(table)]

@@ -3,13 +3,13 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Text: TypeAlias = Any  # an Arrow array of strings
+type Text = Any  # an Arrow array of strings
 
 # What exporters write for null, and no one for a label. The case counts: Nan is a province, Null a name.
 NULL = r"^(\\N|NULL|null|[(<\[](NULL|null)[)>\]]|NaN|nan|NaT|<NA>|#N/A|#NULL!|\.|0000-00-00( [0:.]+)?)$"

@@ -8,7 +8,7 @@ from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import permutations
 from statistics import median
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,7 @@ from gpuprior.errors import MOST_CLASSES, InputError, nearest, quoted
 from gpuprior.runtime.device import Array, namespace
 from gpuprior.runtime.partitions import Partitions
 
-Label: TypeAlias = bool | int | float | str
+type Label = bool | int | float | str
 SLIPS_ARE_RARER = 10  # times, than the label that was meant
 _STRAY_MARKS = " .,;:!?'\"`"
 _PLAINLY_POSITIVE = {("0", "1"), ("false", "true"), ("no", "yes"), ("f", "t"), ("n", "y")}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from inspect import cleandoc
-from typing import Any, TypeVar
+from typing import Any
 
 from sklearn.base import ClassifierMixin, RegressorMixin
 
@@ -11,10 +11,8 @@ from gpuprior.data.frames import labels_like
 from gpuprior.estimators.trainable import SHARED_PARAMETERS, Trainable
 from gpuprior.method.costs import Costs, Limit, likeliest
 
-T = TypeVar("T", bound=type)
 
-
-def _documenting_shared_parameters(estimator: T) -> T:
+def _documenting_shared_parameters[T: type](estimator: T) -> T:
     estimator.__doc__ = cleandoc(estimator.__doc__ or "").replace("{shared}", SHARED_PARAMETERS)
     return estimator
 

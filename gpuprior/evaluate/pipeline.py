@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from operator import add
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +25,6 @@ from gpuprior.model.watch import Watch, shift_verdict
 from gpuprior.runtime.device import Array, Device, all_to_host, to_host
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.runtime.tally import Tally
-
-T = TypeVar("T")
 
 RESPONSES = 16  # arrays of a response's size that a batch holds at once: the stages', and the sums' terms
 
@@ -95,7 +93,7 @@ def evaluate(
     return found
 
 
-def out_of_fold(
+def out_of_fold[T](
     model: Model,
     first: Model,
     parts: Partitions[T],

@@ -303,5 +303,5 @@ def resolve(costs: Costs, target: Target) -> CostTable:
             )
         )
     actions = [action.item() if isinstance(action, np.generic) else action for action in costs.actions]
-    uniform = len({type(action) for action in actions}) == 1 and isinstance(actions[0], Label)
+    uniform = len({type(action) for action in actions}) == 1 and isinstance(actions[0], Label.__value__)
     return CostTable(tuple(actions if uniform else map(str, actions)), tuple(cells))

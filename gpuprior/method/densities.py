@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from gpuprior.method.rows import LabelledRows
 from gpuprior.runtime.device import Array, cast, device_of, histogram, namespace, to_host
 from gpuprior.runtime.partitions import Partitions
 
-Family: TypeAlias = Literal["normal", "poisson", "lognormal", "exponential", "bernoulli"]
-FAMILIES: tuple[Family, ...] = get_args(Family)
+type Family = Literal["normal", "poisson", "lognormal", "exponential", "bernoulli"]
+FAMILIES: tuple[Family, ...] = get_args(Family.__value__)
 VARIANCE_FLOOR = 1e-9  # of the variance over all classes
 _SUPPORTS = {
     "poisson": "whole numbers from 0",

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 from gpuprior.forest.compiled import kernel
 from gpuprior.runtime.device import Array, all_to_host, device_of, histogram, namespace
 
-Role: TypeAlias = Literal["feature", "prior", "exposure", "cost", "score"]
+type Role = Literal["feature", "prior", "exposure", "cost", "score"]
 
 BINS = 10
 LEAST_SHARE = 0.01  # categories that were rarer in training are compared as one

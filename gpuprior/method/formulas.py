@@ -4,11 +4,11 @@ import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 from gpuprior.data.table import match_names
 
-Formula: TypeAlias = float | str | tuple[Callable[[Any, Any], Any], "Formula", "Formula"]  # text is a column
+type Formula = float | str | tuple[Callable[[Any, Any], Any], Formula, Formula]  # text is a column
 
 MOST_TOKENS = 200
 _TOKEN = re.compile(

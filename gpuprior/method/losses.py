@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
 from gpuprior.forest.moves import Link
 from gpuprior.runtime.device import Array, fused, namespace
 
-Task: TypeAlias = Literal["classification", "regression", "count", "gamma", "tweedie"]
+type Task = Literal["classification", "regression", "count", "gamma", "tweedie"]
 
 CLIP = 1e-6  # a probability keeps this far from 0 and 1 when it becomes a margin
 OBJECTIVES: dict[Task, str] = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -94,10 +94,7 @@ class FoldedRows(LabelledRows):
         return FoldedRows(**kept)
 
 
-R = TypeVar("R", bound=Rows)
-
-
-def concatenate(parts: Sequence[R]) -> R:
+def concatenate[R: Rows](parts: Sequence[R]) -> R:
     first, *others = parts = [part for part in parts if len(part)] or parts[:1]
     if not others:
         return first
@@ -108,7 +105,7 @@ def concatenate(parts: Sequence[R]) -> R:
     return replace(first, **joined)
 
 
-def gathered(parts: Iterator[R], most: int) -> R:
+def gathered[R: Rows](parts: Iterator[R], most: int) -> R:
     """Like `concatenate`, but it holds only a few parts at once. They have at `most` that many rows."""
     first = next(parts)
     if len(first) == most:

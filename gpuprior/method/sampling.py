@@ -3,7 +3,6 @@
 import logging
 import math
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from gpuprior.runtime.device import Array, histogram, to_host
 
 log = logging.getLogger(__name__)
 
-R = TypeVar("R", bound=LabelledRows)
 
 DRIFT = 3.0  # the factor by which the odds of an event might honestly have moved since training
 
@@ -51,12 +49,12 @@ def infer(sums: np.ndarray, prior: FittedPrior, source: str) -> bool:
     return sampled
 
 
-def as_sample(rows: R, prior: FittedPrior) -> R:
+def as_sample[R: LabelledRows](rows: R, prior: FittedPrior) -> R:
     """For fitting, in which each kept row counts once and the margin makes up for the others."""
     return replace(rows, sampling_offset=-math.log(prior.negative_rate))
 
 
-def as_population(rows: R) -> R:
+def as_population[R: LabelledRows](rows: R) -> R:
     """For measuring, in which each kept negative stands for those that were dropped."""
     if not rows.sampling_offset:
         return rows

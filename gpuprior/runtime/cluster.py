@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import compress, cycle, islice, repeat
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 import dask
@@ -27,8 +27,6 @@ from gpuprior.runtime.partitions import TIMEOUT, Partitions, Runner
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-R = TypeVar("R")
 
 ATTEMPTS = 3
 POLL = 0.5  # seconds
@@ -41,7 +39,7 @@ class WorkerLost(ResourceError):
     """A worker died, and its resident partitions with it."""
 
 
-def _apply(work: Callable[..., R], *args: Any) -> R:
+def _apply[R](work: Callable[..., R], *args: Any) -> R:
     with threads.limit(max(1, threads.cores() // distributed.get_worker().state.nthreads)):
         return work(*args)
 
@@ -119,7 +117,7 @@ class Cluster(Runner):
         except futures.CancelledError:
             raise ResourceError("The Dask scheduler has gone, or has cancelled the job.") from None
 
-    def watched(self, blocking: Callable[[], R], homes: Sequence[str]) -> R:
+    def watched[R](self, blocking: Callable[[], R], homes: Sequence[str]) -> R:
         """Make a call that knows no timeout."""
         outcome: futures.Future[R] = futures.Future()
 
@@ -147,7 +145,7 @@ class Cluster(Runner):
         found = OnCluster(self, workers, workers).results(lambda _: device.choose(asked))
         return "cuda" if set(found) == {"cuda"} else "cpu"
 
-    def distribute(self, items: Sequence[T], *, resident: bool = False) -> Partitions[T]:
+    def distribute[T](self, items: Sequence[T], *, resident: bool = False) -> Partitions[T]:
         return OnCluster(self, items, list(islice(cycle(self._staffed()), len(items))), resident)
 
     def adopt(self, delayed: Sequence[Any], *, resident: bool = False) -> Partitions[Any]:
@@ -159,7 +157,7 @@ class Cluster(Runner):
             else OnCluster(self, computed, [""] * len(computed), False)
         )
 
-    def retrying(self, attempt: Callable[[], R]) -> R:
+    def retrying[R](self, attempt: Callable[[], R]) -> R:
         for number in range(1, ATTEMPTS + 1):
             before = self._staffed(self.workers)
             self.workers = len(before)
@@ -182,7 +180,7 @@ class Cluster(Runner):
         )
 
 
-class OnCluster(Partitions[T]):
+class OnCluster[T](Partitions[T]):
     """Futures, each with a home. Resident ones never leave it, so only sums travel."""
 
     remote = True
@@ -193,7 +191,7 @@ class OnCluster(Partitions[T]):
         super().__init__(items)
         self._cluster, self._homes, self._resident = cluster, homes, resident
 
-    def map(self, work: Callable[..., R], *each: Sequence[Any]) -> "OnCluster[R]":
+    def map[R](self, work: Callable[..., R], *each: Sequence[Any]) -> "OnCluster[R]":
         shared = self._cluster.share(work)
         made = [
             self._cluster.submit(
@@ -207,7 +205,7 @@ class OnCluster(Partitions[T]):
         ]
         return OnCluster(self._cluster, made, self._homes, self._resident)
 
-    def results(self, work: Callable[[T], R]) -> Iterator[R]:
+    def results[R](self, work: Callable[[T], R]) -> Iterator[R]:
         pending = self.map(work)._items[::-1]
         while pending:
             yield self._cluster.result(pending.pop(), self._homes if self._resident else ())
@@ -230,7 +228,7 @@ class OnCluster(Partitions[T]):
     def pooled(self) -> "OnCluster[list[T]]":
         return OnCluster(self._cluster, [self._items], self._homes[:1], self._resident)
 
-    def in_step(self, work: Callable[[list[T]], R], anchors: Sequence[Any] | None = None) -> R:
+    def in_step[R](self, work: Callable[[list[T]], R], anchors: Sequence[Any] | None = None) -> R:
         from gpuprior.runtime import ring
 
         cluster, anchored = self._cluster, compress(self._homes, anchors or repeat(True))

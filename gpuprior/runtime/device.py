@@ -6,16 +6,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache, wraps
 from importlib import import_module
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
 from gpuprior.errors import InputError, nearest
 
-Array: TypeAlias = Any  # NumPy or CuPy: stage mathematics is written once for both
-Device: TypeAlias = Literal["cpu", "cuda"]
-K = TypeVar("K")
-R = TypeVar("R")
+type Array = Any  # NumPy or CuPy: stage mathematics is written once for both
+type Device = Literal["cpu", "cuda"]
 
 _in_use: ContextVar[int | None] = ContextVar("gpu", default=None)
 
@@ -74,7 +72,7 @@ def current_gpu() -> int:
     return arrays_on("cuda").cuda.runtime.getDevice()
 
 
-def on_this_gpu(work: Callable[..., R]) -> Callable[..., R]:
+def on_this_gpu[R](work: Callable[..., R]) -> Callable[..., R]:
     """`work`, for another thread to do. Left alone, every new thread uses GPU 0."""
     number = _in_use.get()
     return work if number is None else _using(number)(work)
@@ -117,7 +115,7 @@ def to_host(array: Array) -> np.ndarray:
     return array.get() if device_of(array) == "cuda" else np.asarray(array)
 
 
-def all_to_host(arrays: Mapping[K, Array]) -> dict[K, Any]:
+def all_to_host[K](arrays: Mapping[K, Array]) -> dict[K, Any]:
     """Many small results, for one wait. Those that are not on a GPU stay as they are."""
     remote = {key: array for key, array in arrays.items() if device_of(array) == "cuda"}
     return {
@@ -160,7 +158,7 @@ def histogram(places: Array, values: Array, bins: int) -> Array:
     return np.array([np.bincount(places, own, bins) for own in values], np.float64)
 
 
-def fused(function: Callable[..., R]) -> Callable[..., R]:
+def fused[R](function: Callable[..., R]) -> Callable[..., R]:
     """Make one GPU kernel of `function(xp, *arrays, **constants)`, which works element by element."""
 
     @cache

@@ -6,13 +6,10 @@ Every fit is "compute on a partition, then merge". Here that runs on this proces
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from gpuprior.runtime import device, threads
 from gpuprior.runtime.device import Device
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 TIMEOUT = 60.0  # seconds for which a cluster's scheduler or a worker may be silent
 
@@ -22,7 +19,7 @@ def merge(a: Any, b: Any) -> Any:
     return tuple(map(merge, a, b)) if type(a) is tuple else a + b
 
 
-class Partitions(Generic[T]):
+class Partitions[T]:
     """Data in pieces. `map` leaves its results where they are; the others bring them back."""
 
     remote = False  # whether they are in other processes
@@ -33,15 +30,15 @@ class Partitions(Generic[T]):
     def __len__(self) -> int:
         return len(self._items)
 
-    def map(self, work: Callable[..., R], *each: Sequence[Any]) -> "Partitions[R]":
+    def map[R](self, work: Callable[..., R], *each: Sequence[Any]) -> "Partitions[R]":
         """Apply `work` to every partition, with that partition's entry of each extra sequence."""
         return Partitions(threads.each(lambda args: work(*args), list(zip(self._items, *each, strict=True))))
 
-    def results(self, work: Callable[[T], R]) -> Iterator[R]:
+    def results[R](self, work: Callable[[T], R]) -> Iterator[R]:
         """The results in order, each as soon as it is ready."""
         return map(work, self._items) if len(self) == 1 else threads.stream(work, self._items)
 
-    def sum(self, work: Callable[[T], R]) -> R:
+    def sum[R](self, work: Callable[[T], R]) -> R:
         return reduce(merge, self.results(work))
 
     def only(self, kept: Sequence[Any]) -> "Partitions[T]":
@@ -50,7 +47,7 @@ class Partitions(Generic[T]):
     def joined(self, other: "Partitions[T]") -> "Partitions[T]":
         return Partitions(self._items + other._items)
 
-    def paired(self, other: "Partitions[R]") -> "Partitions[tuple[T, R]]":
+    def paired[R](self, other: "Partitions[R]") -> "Partitions[tuple[T, R]]":
         """Each partition with its like in `other`, which was mapped from the same ones."""
         return self.map(lambda *pair: pair, other._items)
 
@@ -58,7 +55,7 @@ class Partitions(Generic[T]):
         """One partition that lists them all, for a library that cannot work in pieces."""
         return Partitions([self._items])
 
-    def in_step(self, work: Callable[[list[T]], R], anchors: Sequence[Any] | None = None) -> R:
+    def in_step[R](self, work: Callable[[list[T]], R], anchors: Sequence[Any] | None = None) -> R:
         """Give each process all its partitions at once, with XGBoost's collective calls between them.
 
         All must give the same result. A process with none of the `anchors` passes its partitions on.
@@ -78,7 +75,7 @@ class Runner:
     def device(self, asked: str) -> Device:
         return device.choose(asked)
 
-    def distribute(self, items: Sequence[T], *, resident: bool = False) -> Partitions[T]:
+    def distribute[T](self, items: Sequence[T], *, resident: bool = False) -> Partitions[T]:
         """Share out items. What is made from `resident` ones stays on one worker between steps."""
         return Partitions(items)
 
@@ -86,6 +83,6 @@ class Runner:
         """The values of Dask's delayed objects."""
         return Partitions(delayed).map(lambda own: own.compute(scheduler="synchronous"))
 
-    def retrying(self, attempt: Callable[[], R]) -> R:
+    def retrying[R](self, attempt: Callable[[], R]) -> R:
         """Make an attempt on resident partitions, afresh if a worker is lost."""
         return attempt()

@@ -4,14 +4,12 @@ import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import distributed
 import xgboost
 
 from gpuprior.runtime import threads
-
-R = TypeVar("R")
 
 
 def open_ring(members: int, host: str, timeout: float) -> dict[str, Any]:
@@ -28,7 +26,7 @@ def open_ring(members: int, host: str, timeout: float) -> dict[str, Any]:
     return found
 
 
-def take_part(ring: dict[str, Any], rank: int, work: Callable[[list[Any]], R], items: list[Any]) -> R:
+def take_part[R](ring: dict[str, Any], rank: int, work: Callable[[list[Any]], R], items: list[Any]) -> R:
     cores = distributed.get_worker().state.nthreads
     distributed.secede()  # or two rings could each hold the one thread that the other waits for
     with threads.limit(cores), xgboost.collective.CommunicatorContext(**ring, dmlc_task_id=f"{rank:06}"):

@@ -4,14 +4,11 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import Generic, TypeVar
 
 from gpuprior.errors import ResourceError
 
-T = TypeVar("T")
 
-
-class Spool(Generic[T]):
+class Spool[T]:
     """Its file has no name, so no other user can read it, and no kill can leave it behind."""
 
     def __init__(self) -> None:

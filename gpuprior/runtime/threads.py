@@ -11,12 +11,8 @@ from contextvars import ContextVar, copy_context
 from functools import cache, partial
 from pathlib import Path
 from threading import Event
-from typing import TypeVar
 
 from gpuprior.runtime.device import on_this_gpu
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 _allowed: ContextVar[int | None] = ContextVar("threads", default=None)
 _stop: ContextVar[Event | None] = ContextVar("stop", default=None)
@@ -74,7 +70,7 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "gpuprior", initializer=_allowed.set, initargs=(1,))
 
 
-def stream(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+def stream[T, R](work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """Yield `work(item)` in order, with only a few items in memory at a time."""
     threads = count()
     if threads == 1:
@@ -93,12 +89,12 @@ def stream(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, Non
         wait([future for future in pending if not future.cancel()])
 
 
-def each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def each[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Return `work(item)` for every item. A lone item keeps all the threads for itself."""
     return [work(items[0])] if len(items) == 1 else list(stream(work, items))
 
 
-def ahead(items: Iterator[T]) -> Iterator[T]:
+def ahead[T](items: Iterator[T]) -> Iterator[T]:
     """Fetch each next item in the background while the caller uses this one."""
     fetch = partial(copy_context().run, on_this_gpu(next))  # the context holds the allowance
     with ThreadPoolExecutor(1) as fetcher:
@@ -117,7 +113,7 @@ def spans(size: int, *, least: int, most: int | None = None, step: int = 1) -> l
     return [slice(start, min(start + length, size)) for start in range(0, max(size, 1), length)]
 
 
-def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def together[T, R](work: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Run a few long tasks at once and share the threads among them. They should poll `abandoned`.
 
     Given the whole machine, every task starts at once: five on two cores then end together.
@@ -136,7 +132,7 @@ def together(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
             stop.set()
 
 
-def afresh(work: Callable[[], R]) -> R:
+def afresh[R](work: Callable[[], R]) -> R:
     """Run work that uses OpenMP on a new thread. In a forked child, the main one would wait for ever."""
     return together(lambda _: work(), [None])[0]
 

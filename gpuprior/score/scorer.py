@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +22,6 @@ from gpuprior.runtime.partitions import Partitions, Runner
 from gpuprior.score.counts import Counts
 from gpuprior.score.memory import encoded
 from gpuprior.score.output import Output
-
-R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -93,7 +91,7 @@ class Scorer:
         scored = to_arrow(results, self.output.labels, coded=True)
         return pa.table([*walked.kept, *scored.columns], self.schema.names), Counts(walked.columns, outcomes)
 
-    def each(self, work: Callable[[Table], R], pieces: list[Piece]) -> Iterator[R]:
+    def each[R](self, work: Callable[[Table], R], pieces: list[Piece]) -> Iterator[R]:
         """Reading, the work and the caller's writing overlap, where there are threads to spare."""
         columns = tuple(dict.fromkeys((*self.model.needs_to_decide, *self.kept)))
         batching = Batching(self.device, len(columns), self.output.row_bytes)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xgboost
@@ -24,9 +24,6 @@ from gpuprior.train.handover import Handed
 from gpuprior.train.matrices import Binning
 from gpuprior.train.picked import Picked
 from gpuprior.train.stopping import ByLoss, ByMetric, Stopping
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class _Booster(xgboost.Booster):
@@ -79,7 +76,9 @@ class Boosting:
             return self
         return replace(self, cuts=parts.in_step(self.binning.cuts))
 
-    def side_by_side(self, parts: Partitions[Any], work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    def side_by_side[T, R](
+        self, parts: Partitions[Any], work: Callable[[T], R], items: Sequence[T]
+    ) -> list[R]:
         """Several fits. On small data a core each beats all cores in turn; a cluster or GPU is full."""
         if parts.remote or self.device == "cuda" or len(items) == 1:
             return [work(item) for item in items]

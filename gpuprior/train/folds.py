@@ -3,7 +3,6 @@ way in which the rows are partitioned."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import numpy as np
 
@@ -70,7 +69,7 @@ class Bootstrap:
         return rows.where(self._draws(rows) == 0)
 
 
-Split: TypeAlias = Fold | Bootstrap
+type Split = Fold | Bootstrap
 
 
 def deal(parts: Partitions[LabelledRows], folds: int, classes: int, seed: int) -> Partitions[FoldedRows]:

@@ -1,15 +1,13 @@
 """The keys of a job's [model] table, which are also the estimators' parameters."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from gpuprior.errors import MOST_VARIANTS, InputError, nearest
 from gpuprior.method.losses import Task
-
-S = TypeVar("S", bound="Section")
 
 
 class Section(BaseModel):
@@ -28,7 +26,7 @@ class Section(BaseModel):
         return {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}
 
     @classmethod
-    def checked(cls: type[S], given: Mapping[str, Any], source: str) -> S:
+    def checked[S: Section](cls: type[S], given: Mapping[str, Any], source: str) -> S:
         try:
             return cls.model_validate(given)
         except ValidationError as invalid:

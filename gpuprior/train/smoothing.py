@@ -1,7 +1,7 @@
 """The choice of variants, by the loss of held-out rows."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,6 @@ from gpuprior.method.variants import DEFAULT_COUNT, DEFAULT_SCALE, Variants
 from gpuprior.runtime.device import Array
 from gpuprior.runtime.partitions import Partitions
 from gpuprior.train.settings import Settings
-
-T = TypeVar("T")
 
 SCALES = (0.02, 0.05, 0.1, 0.2)
 LEAST_GAIN = 0.005  # ten variants cost eleven walks, so they must earn their place
@@ -23,7 +21,7 @@ class HeldOut(NamedTuple):
     weight: Array
 
 
-def choose_variants(
+def choose_variants[T](
     settings: Settings,
     order: Sequence[int],
     parts: Partitions[T],

@@ -6,13 +6,11 @@ also buy capacity at a `high` price, or sell it at a `low` one, which keeps the 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuprior.forest.compiled import inline, kernel
-
-T = TypeVar("T")
 
 MOST_TRIALS = 600
 _PIVOTS = 200
@@ -95,7 +93,7 @@ def remix(cuts: Cuts, trials: int, tolerance: float) -> bool:
     return False
 
 
-def cheapest_mixture(
+def cheapest_mixture[T](
     trial: Callable[[np.ndarray], tuple[float, np.ndarray, T]],
     start: np.ndarray,
     low: np.ndarray,
