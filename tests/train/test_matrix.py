@@ -222,6 +222,9 @@ def test_the_model_is_sound(cell, request, tmp_path):
         assert regret(cell, truth, found, weight) < 1.1 * regret(cell, truth, plain, weight)
     # Only calibration sets the totals. Without it, XGBoost 3.5 gives a rare class too little.
     off = 0.15 * slack * (2 if (cell.task, cell.calibration) == ("classes", "none") else 1)
+    if cell.weights == "heavy" and cell.task in POWERS:  # one row can take their own mean further off
+        _, seen, heavy = arguments(cell._replace(cluster=False), 8000, 0, as_trained=True)
+        off = max(off, 1.1 * abs(np.average(seen, weights=heavy) / truth.mean() - 1))
     assert found.sum(axis=0) == pytest.approx(truth.sum(axis=0), rel=off)
 
     told = model.inspect()
