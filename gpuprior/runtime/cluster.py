@@ -21,7 +21,7 @@ import distributed
 from distributed.comm import get_address_host
 
 from gpuprior.errors import InputError, ResourceError
-from gpuprior.runtime import device, threads
+from gpuprior.runtime import device, threads, tls
 from gpuprior.runtime.device import Device
 from gpuprior.runtime.partitions import TIMEOUT, Partitions, Runner
 
@@ -258,7 +258,7 @@ def _start(kind: str, workers: int | None, dashboard: bool) -> Any:
     # Other users of this machine can reach the loopback, so a connection must show this run's key.
     private = {
         "host": LOOPBACK,
-        "security": distributed.Security.temporary(),
+        "security": tls.Security.temporary(),
         "protocol": "tls://",
         "dashboard_address": f"{LOOPBACK}:0",
         "scheduler_kwargs": {"dashboard": dashboard},
