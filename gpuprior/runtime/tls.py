@@ -1,7 +1,7 @@
 """TLS for the clusters that we start, in which one broken connection does not break the others.
 
-CPython can leave a failed call's error on OpenSSL's queue, which a thread's connections share
-(python/cpython#148594). The next one with nothing to read then raises it, and Dask drops that worker.
+CPython can leave a failed call's error on OpenSSL's queue, which a thread's connections share.
+The next one with nothing to read then raises it, and Dask drops that worker.
 """
 
 import ssl
