@@ -49,11 +49,6 @@ def one_hot(leaves, sparse, xp):
     return sparse.csr_matrix(parts, shape=(rows, int(leaves.starts[-1])))
 
 
-def logistic_regression(penalty, **options):
-    strength = {"alpha": penalty} if "alpha" in LogisticRegression().get_params() else {"C": 1 / penalty}
-    return LogisticRegression(**strength, **options)
-
-
 def calibration(setup):
     """Both start from the leaf numbers. The rival stops at the first iteration that is as good."""
     xp, loss = arrays_on(setup.device), Loss("classification")
@@ -88,7 +83,7 @@ def calibration(setup):
                 ).x
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 return (
-                    logistic_regression(penalty, fit_intercept=False, max_iter=iterations, tol=0)
+                    LogisticRegression(alpha=penalty, fit_intercept=False, max_iter=iterations, tol=0)
                     .fit(matrix, y)
                     .coef_[0]
                     .astype(float)

@@ -20,8 +20,7 @@ def main(seeds=10):
     X = pd.read_csv(Path(__file__).parent / "data/sonar.csv.gz")
     y = X.pop("Class").to_numpy(str)
     # The keyword for no penalty differs between scikit-learn's releases.
-    no_penalty = {"alpha": 0} if "alpha" in LogisticRegression().get_params() else {"C": 1e30}
-    regression = make_pipeline(StandardScaler(), LogisticRegression(**no_penalty, max_iter=10_000))
+    regression = make_pipeline(StandardScaler(), LogisticRegression(alpha=0, max_iter=10_000))
 
     def errors(answers):
         missed, alarms = ((y == "M") & (answers == "R")).sum(), ((y == "R") & (answers == "M")).sum()

@@ -82,7 +82,7 @@ class Shared:
     ] = False
 
     @property
-    def dialect(self) -> "Dialect":
+    def dialect(self) -> Dialect:
         from gpuprior.data.spelling import Dialect
 
         return Dialect(
@@ -95,7 +95,7 @@ class Shared:
         )
 
     @contextmanager
-    def runner(self) -> Iterator["Runner"]:
+    def runner(self) -> Iterator[Runner]:
         import pyarrow
 
         from gpuprior.runtime import threads

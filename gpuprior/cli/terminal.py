@@ -107,7 +107,7 @@ def _cell(value: Any) -> str:
 def table(rows: Iterable[Sequence[Any]], indent: str = "") -> str:
     cells = [[_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
 
 
 def _trees(model: dict[str, Any]) -> str:

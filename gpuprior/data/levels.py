@@ -36,16 +36,16 @@ class Distinct:
     rows: int
 
     @classmethod
-    def of(cls, table: Table, name: str) -> "Distinct":
+    def of(cls, table: Table, name: str) -> Distinct:
         text, counts = _counted(table, name)
         return cls._least(_hashes(text), counts, int(counts.sum()))
 
     @classmethod
-    def _least(cls, hashes: np.ndarray, counts: np.ndarray, rows: int) -> "Distinct":
+    def _least(cls, hashes: np.ndarray, counts: np.ndarray, rows: int) -> Distinct:
         unique, at = np.unique(hashes, return_inverse=True)
         return cls(unique[:KEPT_HASHES], np.bincount(at, counts)[:KEPT_HASHES], rows)
 
-    def __add__(self, other: "Distinct") -> "Distinct":
+    def __add__(self, other: Distinct) -> Distinct:
         return self._least(
             np.append(self.hashes, other.hashes), np.append(self.counts, other.counts), self.rows + other.rows
         )

@@ -14,7 +14,7 @@ class Packed:
     stream: Any  # in Arrow's pool, which can be given back to the system
 
     @classmethod
-    def of(cls, column: Any) -> "Packed":
+    def of(cls, column: Any) -> Packed:
         batch, sink = pa.record_batch([column], ["column"]), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema, options=_OPTIONS) as writer:
             writer.write(batch)

@@ -30,20 +30,20 @@ class _Values:
     dropped: int = 0
 
     @classmethod
-    def of(cls, table: Table, feature: Feature) -> "_Values":
+    def of(cls, table: Table, feature: Feature) -> _Values:
         values = to_host(feature.numbers(table)).astype(np.float64)
         known = values[np.isfinite(values)] + 0.0
         return cls._merged(known.view(np.int64), np.ones(len(known)), 0)
 
     @classmethod
-    def _merged(cls, bits: np.ndarray, counts: np.ndarray, dropped: int) -> "_Values":
+    def _merged(cls, bits: np.ndarray, counts: np.ndarray, dropped: int) -> _Values:
         bits, at = np.unique(bits >> dropped << dropped, return_inverse=True)
         counts = np.bincount(at, counts)
         return (
             cls(bits, counts, dropped) if len(bits) <= MOST_VALUES else cls._merged(bits, counts, dropped + 8)
         )
 
-    def __add__(self, other: "_Values") -> "_Values":
+    def __add__(self, other: _Values) -> _Values:
         return self._merged(
             np.append(self.bits, other.bits),
             np.append(self.counts, other.counts),
@@ -68,7 +68,7 @@ class Segmenting:
         if self.feature.kind == "category":
             text, places = table.labels(self.feature.name)
             codes = self.feature.vocabulary.find(text, table.dialect.decimal)
-            names = [*map(self._label, text.to_pylist(), codes.tolist()), MISSING]
+            names = [*map(self._label, text.to_pylist(), codes.tolist(), strict=True), MISSING]
             labels = sorted({(np.inf if own == MISSING else 0.0, own) for own in names})
             at = {name: place for place, (_, name) in enumerate(labels)}
             return labels, per_row(
@@ -118,7 +118,7 @@ def learn(
     def summed(looks: dict[str, Callable[[Table, str], Any]]) -> dict[str, Any]:
         def partition(tables: Iterable[Table]) -> tuple[Any, ...]:
             each = ([look(table, name) for name, look in looks.items()] for table in tables)
-            return tuple(reduce(lambda total, own: list(map(add, total, own)), each))
+            return tuple(reduce(lambda total, own: list(map(add, total, own, strict=True)), each))
 
         return dict(zip(looks, passing().sum(partition), strict=True)) if looks else {}
 

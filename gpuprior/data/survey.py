@@ -49,11 +49,11 @@ class Census:
     some_numbers: frozenset[str] = frozenset()  # this and the next: enough to tell if there are MANY
     some_words: frozenset[str] = frozenset()
 
-    def __add__(self, other: "Census") -> "Census":
+    def __add__(self, other: Census) -> Census:
         def both(mine: Any, theirs: Any) -> Any:
             return mine + theirs if isinstance(mine, int) else mine if len(mine) > MANY else mine | theirs
 
-        return Census(*map(both, vars(self).values(), vars(other).values()))
+        return Census(*map(both, vars(self).values(), vars(other).values(), strict=True))
 
     @property
     def values(self) -> int:
@@ -138,7 +138,7 @@ class Extent:
     zoned: frozenset[bool] = frozenset()  # both, where only some times have a zone
 
     @classmethod
-    def of(cls, table: Table, name: str, kind: str) -> "Extent":
+    def of(cls, table: Table, name: str, kind: str) -> Extent:
         if kind != "time":
             return cls._spanning(table.numbers(name))
         times = table.times(name)
@@ -149,7 +149,7 @@ class Extent:
         )
 
     @classmethod
-    def _spanning(cls, values: Array) -> "Extent":
+    def _spanning(cls, values: Array) -> Extent:
         if not len(values):
             return cls()
         low, high = float(values.min()), float(values.max())
@@ -161,7 +161,7 @@ class Extent:
             cls(float(finite.min()), float(finite.max()), infinite) if len(finite) else cls(infinite=infinite)
         )
 
-    def __add__(self, other: "Extent") -> "Extent":
+    def __add__(self, other: Extent) -> Extent:
         formats = self.formats if other.formats is None else other.formats
         if self.formats is not None and other.formats is not None:
             formats = tuple(form for form in self.formats if form in other.formats)
@@ -200,7 +200,7 @@ class Run:
     falling: bool = True
 
     @classmethod
-    def of(cls, table: Table, name: str) -> "Run":
+    def of(cls, table: Table, name: str) -> Run:
         values = table.numbers(name)
         if not len(values):
             return cls()
@@ -208,7 +208,7 @@ class Run:
         rising, falling = bool((values[1:] > values[:-1]).all()), bool((values[1:] < values[:-1]).all())
         return cls((float(values[0]), float(values[-1])), whole, rising, falling)
 
-    def __add__(self, other: "Run") -> "Run":
+    def __add__(self, other: Run) -> Run:
         if not (self.ends and other.ends):
             return self if self.ends else other
         return Run(

@@ -81,7 +81,7 @@ def _converted(column: Any) -> Any:
         return np.asarray(column)
     try:
         return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Python objects of mixed types
+    except pa.ArrowException, OverflowError:  # Python objects of mixed types
         texts = [None if _is_absent(value) else str(value) for value in column]
         return pa.array(texts, pa.string())
 
@@ -133,7 +133,7 @@ class Table:
     def _places(self) -> dict[str, int]:
         return {name: at for at, name in enumerate(self.names)}
 
-    def __getitem__(self, rows: slice) -> "Table":
+    def __getitem__(self, rows: slice) -> Table:
         if rows.stop - rows.start == len(self):
             return self
         if isinstance(self.columns, list):
@@ -142,21 +142,21 @@ class Table:
             columns = self.columns[:, rows]
         return replace(self, columns=columns, positions=self.positions[rows])
 
-    def packed(self) -> "Table":
+    def packed(self) -> Table:
         """The same Arrow columns, to be held for long."""
         return replace(self, columns=list(map(Packed.of, self.columns)))
 
-    def converted(self, names: Container[str]) -> "Table":
+    def converted(self, names: Container[str]) -> Table:
         """With these columns out of pandas, for a caller that will ask for them many times."""
         if not isinstance(self.columns, list):
             return self
         named = zip(self.names, self.columns, strict=True)
         return replace(self, columns=[_converted(own) if name in names else own for name, own in named])
 
-    def renamed(self, names: tuple[str, ...]) -> "Table":
+    def renamed(self, names: tuple[str, ...]) -> Table:
         return self if names == self.names else replace(self, names=names)
 
-    def with_column(self, name: str, column: Any) -> "Table":
+    def with_column(self, name: str, column: Any) -> Table:
         if len(column) != len(self):
             raise InputError(f"{self.source} has {len(self):,} rows, but {name} has {len(column):,}.")
         return replace(self, names=(*self.names, name), columns=[*self.columns, column])
@@ -256,7 +256,7 @@ class Table:
             self.refuse(bad, name, role, f"which is not a number. {way_out}")
         return per_row(numbers, places, np.nan)
 
-    def times(self, name: str, trained: str = dates.ISO) -> "Times":
+    def times(self, name: str, trained: str = dates.ISO) -> Times:
         values, places = self.distinct(name)
         if dates.are_periods(values):
             values = pa.array(values.to_pandas().dt.to_timestamp())

@@ -48,7 +48,7 @@ class Target:
     def sorted_classes(self) -> tuple[Label, ...]:
         return self.classes[self.sorted_order]
 
-    def in_sorted_order(self) -> "Target":
+    def in_sorted_order(self) -> Target:
         return Target(self.column, self.sorted_classes)
 
     def index(self, label: object, where: str) -> int:

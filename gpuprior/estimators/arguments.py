@@ -40,7 +40,7 @@ class Arguments:
     @classmethod
     def of(
         cls, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, against: Any = None
-    ) -> "Arguments":
+    ) -> Arguments:
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
         given = {TARGET: _flat(y), WEIGHT: sample_weight, GROUP: groups, AGAINST: against}

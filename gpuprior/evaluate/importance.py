@@ -20,12 +20,12 @@ class Sample:
     draws: np.ndarray
 
     @classmethod
-    def of(cls, rows: LabelledRows, draws: np.ndarray) -> "Sample":
+    def of(cls, rows: LabelledRows, draws: np.ndarray) -> Sample:
         most = min(MOST_ROWS, MOST_CELLS // len(rows.matrix))
         at = np.sort(np.argpartition(draws, most)[:most]) if len(draws) > most else np.arange(len(draws))
         return cls(rows.at(rows.xp.asarray(at)).on_host(), draws[at])
 
-    def __add__(self, other: "Sample") -> "Sample":
+    def __add__(self, other: Sample) -> Sample:
         return self.of(concatenate([self.rows, other.rows]), np.append(self.draws, other.draws))
 
 

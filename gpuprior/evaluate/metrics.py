@@ -15,7 +15,7 @@ class Estimate(NamedTuple):
     value: float
     error: float  # standard
 
-    def __mul__(self, factor: Any) -> "Estimate":
+    def __mul__(self, factor: Any) -> Estimate:
         return Estimate(self.value * float(factor), self.error * abs(float(factor)))
 
     def interval(self, least: float = -math.inf, most: float = math.inf) -> list[float]:
@@ -151,7 +151,7 @@ def finish(sums: Tally, model: Model) -> dict[str, Any]:
     else:
         found |= {"rmse": math.sqrt(squared.value), "deviance": loss.value}
         intervals = {"rmse": list(map(math.sqrt, squared.interval(0))), "deviance": loss.interval(0)}
-    ratios = list(map(ratio, observed, expected))
+    ratios = list(map(ratio, observed, expected, strict=True))
     found["observed_over_expected"] = (
         dict(zip(classes, ratios, strict=True)) if len(classes) > 2 else ratios[-1]
     )

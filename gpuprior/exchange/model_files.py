@@ -37,7 +37,7 @@ def library_of(where: Location) -> str | None:
     return None
 
 
-def import_file(where: Location, told: "Told", expected: str | None = None) -> Model:
+def import_file(where: Location, told: Told, expected: str | None = None) -> Model:
     library = library_of(where)
     if library is None or expected not in (None, library):
         names = {"xgboost": "an XGBoost", "lightgbm": "a LightGBM", None: "an XGBoost or LightGBM"}

@@ -51,7 +51,7 @@ class Folder:
     def _recorded(self) -> dict[str, str] | None:
         try:
             return dict(json.loads((self.where / RECIPE).read()))
-        except (ValueError, TypeError):  # absent, or not ours
+        except ValueError, TypeError:  # absent, or not ours
             return None
 
     def check_owned(self) -> list[str]:

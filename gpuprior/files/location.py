@@ -41,7 +41,7 @@ class Location:
     url: str
 
     @classmethod
-    def of(cls, path: str | os.PathLike[str]) -> "Location":
+    def of(cls, path: str | os.PathLike[str]) -> Location:
         text = re.sub(r"^(file|local):(//(localhost(?=/))?|(?=/))", "", os.fspath(path))
         if "://" not in text and _MANGLED_URL.match(text) and not os.path.exists(text):
             raise InputError(
@@ -102,13 +102,13 @@ class Location:
         return posixpath.basename(self._before_query)
 
     @property
-    def parent(self) -> "Location":
+    def parent(self) -> Location:
         return Location(posixpath.dirname(self._before_query))
 
-    def __truediv__(self, name: str) -> "Location":
+    def __truediv__(self, name: str) -> Location:
         return Location(posixpath.join(self.url, name))
 
-    def holds(self, other: "Location") -> bool:
+    def holds(self, other: Location) -> bool:
         """Whether `other` is this place or lies inside it, however each is spelt."""
         outer, inner = (
             Location.of(own.url.rpartition("::")[2]) if not own.local else own for own in (self, other)
@@ -189,7 +189,7 @@ class Location:
             raise InputError(f"Cannot {action} {self}: {self.reason(error)}.") from None
 
     @contextmanager
-    def locked(self, guarded: "Location") -> Iterator[None]:
+    def locked(self, guarded: Location) -> Iterator[None]:
         """Hold this file as the lock on `guarded`, where there are locks. It dies with the process."""
         if not self.local:
             yield
@@ -202,7 +202,7 @@ class Location:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 # Its holder may have removed it since we opened it.
                 ours = os.path.samestat(os.fstat(lock.fileno()), os.stat(self.path))
-            except (BlockingIOError, FileNotFoundError):
+            except BlockingIOError, FileNotFoundError:
                 ours = False
             except OSError:  # Lustre may have no locks
                 ours = True

@@ -50,7 +50,7 @@ class Piece:
         """Exact for Parquet, and a guess for CSV."""
         return self.bytes // (6 * len(self.names)) if self.header else sum(rows for _, rows in self.groups)
 
-    def with_constants(self, columns: Sequence[tuple[str, Any, Any]]) -> "Piece":
+    def with_constants(self, columns: Sequence[tuple[str, Any, Any]]) -> Piece:
         """With more columns: each a name, a type, and the value of every row."""
         return replace(
             self,
@@ -216,7 +216,7 @@ class Source:
     version: int | None = None  # of a Delta table
 
     @classmethod
-    def open(cls, path: str, dialect: Dialect, version: int | None = None) -> "Source":
+    def open(cls, path: str, dialect: Dialect, version: int | None = None) -> Source:
         if dialect.decimal not in (None, ".", ","):
             raise InputError(f'--decimal must be "." or ",", not "{dialect.decimal}".')
         where = Location.of(path)
@@ -251,7 +251,7 @@ class Source:
     def check_unchanged(self) -> None:
         threads.each(Piece.check_unchanged, self.files)
 
-    def renamed(self, rename: Rename) -> "Source":
+    def renamed(self, rename: Rename) -> Source:
         """The same files, with `rename(names, file)` as each one's column names."""
         return replace(
             self, files=[replace(piece, names=rename(piece.names, str(piece.file))) for piece in self.files]

@@ -289,7 +289,7 @@ def _gather(
                 total[r] += weights[first + rank[r]]
 
 
-def gather(leaves: "Leaves", weights: np.ndarray, onto: np.ndarray | None) -> np.ndarray:
+def gather(leaves: Leaves, weights: np.ndarray, onto: np.ndarray | None) -> np.ndarray:
     ranks, starts, output = leaves.ranks, leaves.starts, leaves.output
     out, table = np.zeros((leaves.outputs, ranks.shape[1]), np.float32), _padded(weights)
     threads.each(
@@ -344,7 +344,7 @@ def _histogram(cells: np.ndarray, residual: np.ndarray, sums: np.ndarray) -> Non
         sums[cells[r]] += residual[r]
 
 
-def scatter(leaves: "Leaves", residuals: np.ndarray) -> np.ndarray:
+def scatter(leaves: Leaves, residuals: np.ndarray) -> np.ndarray:
     ranks, starts, output = leaves.ranks, leaves.starts, leaves.output
     out, rows = np.zeros(starts[-1], np.int64), ranks.shape[1]
 

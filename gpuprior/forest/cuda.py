@@ -106,7 +106,7 @@ def label(forest: Forest, matrix: Array, labels: np.ndarray) -> Array:
     return out
 
 
-def _leaf_arguments(leaves: "Leaves") -> tuple[Any, ...]:
+def _leaf_arguments(leaves: Leaves) -> tuple[Any, ...]:
     def upload() -> list[Array]:
         closed = np.append(leaves.output, -1)  # so that the last tree, too, ends a run of one output
         return [cp.asarray(own, np.int32) for own in (leaves.starts, closed)]
@@ -115,7 +115,7 @@ def _leaf_arguments(leaves: "Leaves") -> tuple[Any, ...]:
     return leaves.ranks.ravel(), np.int64(rows), np.int32(trees), *resident(leaves.layouts, upload)
 
 
-def gather(leaves: "Leaves", weights: Array, onto: Array) -> Array:
+def gather(leaves: Leaves, weights: Array, onto: Array) -> Array:
     rows = leaves.ranks.shape[1]
     out = cp.zeros((leaves.outputs, rows))
     start = out if onto is None else cp.broadcast_to(onto, out.shape)
@@ -124,7 +124,7 @@ def gather(leaves: "Leaves", weights: Array, onto: Array) -> Array:
     return out
 
 
-def scatter(leaves: "Leaves", residuals: Array) -> Array:
+def scatter(leaves: Leaves, residuals: Array) -> Array:
     (trees, rows), out = leaves.ranks.shape, cp.zeros(int(leaves.starts[-1]), np.uint64)
     needed = 4 * WARP * int(np.diff(leaves.starts).max())
     shared = needed <= SHARED_BYTES

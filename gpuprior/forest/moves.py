@@ -26,6 +26,6 @@ class Moves(NamedTuple):
     high: np.ndarray
 
     @classmethod
-    def none(cls, features: int) -> "Moves":
+    def none(cls, features: int) -> Moves:
         zeros = np.zeros(features, np.float32)
         return cls(zeros[None], zeros, zeros)

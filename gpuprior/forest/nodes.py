@@ -78,7 +78,7 @@ class Forest:
     outputs: int
 
     @classmethod
-    def empty(cls, categorical: Sequence[bool], outputs: int) -> "Forest":
+    def empty(cls, categorical: Sequence[bool], outputs: int) -> Forest:
         arrays: dict[str, Any] = {name: np.empty(0, dtype) for name, dtype in ARRAYS.items()}
         return cls(**arrays | {"categorical": np.array(categorical, bool)}, outputs=outputs)
 
@@ -142,26 +142,26 @@ class Forest:
         """The codes that these nodes list, end to end."""
         return self.codes[ranges(starts_of(self.code_counts)[nodes], self.code_counts[nodes])]
 
-    def with_leaf_values(self, values: np.ndarray) -> "Forest":
+    def with_leaf_values(self, values: np.ndarray) -> Forest:
         value = self.value.copy()
         value[self.order.leaves] = values
         forest = replace(self, value=value)
         vars(forest).update({name: getattr(self, name) for name in ("root", "order", "split_layouts")})
         return forest
 
-    def raised_by(self, offsets: np.ndarray) -> "Forest":
+    def raised_by(self, offsets: np.ndarray) -> Forest:
         """With a constant added to each output's margin, in its first tree."""
         values, starts = self.leaf_values, self.order.leaf_starts
         for output, tree in zip(*np.unique(self.output, return_index=True), strict=True):
             values[starts[tree] : starts[tree + 1]] += offsets[output]
         return self.with_leaf_values(values)
 
-    def as_difference(self) -> "Forest":
+    def as_difference(self) -> Forest:
         """Two outputs as one: a softmax over two classes is a logit of their difference."""
         signs = np.repeat(2 * self.output - 1, np.diff(self.order.leaf_starts))
         return replace(self.with_leaf_values(signs * self.leaf_values), output=0 * self.output, outputs=1)
 
-    def prefix(self, trees: int) -> "Forest":
+    def prefix(self, trees: int) -> Forest:
         """The forest's first trees."""
         nodes = self.starts[min(trees, self.trees)]
         cut = {name: getattr(self, name)[:nodes] for name in NODE_ARRAYS}
@@ -196,7 +196,7 @@ class Forest:
             * ~self.categorical
         )
 
-    def checked(self) -> "Forest":
+    def checked(self) -> Forest:
         """For trees that another library made."""
         try:
             self.check()

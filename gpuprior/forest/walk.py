@@ -95,14 +95,14 @@ class Leaves:
     outputs: int
 
     @classmethod
-    def of(cls, forest: Forest, matrix: Array) -> "Leaves":
+    def of(cls, forest: Forest, matrix: Array) -> Leaves:
         return cls.ranked(forest, leaf_ranks(forest, matrix))
 
     @classmethod
-    def ranked(cls, forest: Forest, ranks: Array) -> "Leaves":
+    def ranked(cls, forest: Forest, ranks: Array) -> Leaves:
         return cls(ranks, forest.order.leaf_starts, forest.output, forest.outputs)
 
-    def of_trees(self, first: int, stop: int) -> "Leaves":
+    def of_trees(self, first: int, stop: int) -> Leaves:
         starts = self.starts[first : stop + 1]
         return Leaves(self.ranks[first:stop], starts - starts[0], self.output[first:stop], self.outputs)
 

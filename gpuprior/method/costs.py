@@ -171,25 +171,25 @@ class CostTable:
         by_class = (dict(zip(classes, row, strict=True)) for row in self.cells)
         return Costs(dict(zip(self.actions, by_class, strict=True)))
 
-    def _rewritten(self, rewrite: Callable[[str], str]) -> "CostTable":
+    def _rewritten(self, rewrite: Callable[[str], str]) -> CostTable:
         def cell(own: Any) -> Any:
             return rewrite(own) if isinstance(own, str) else own
 
         limits = tuple(replace(own, spend=cell(own.spend)) for own in self.limits)
         return CostTable(self.actions, tuple(tuple(map(cell, row)) for row in self.cells), limits)
 
-    def among(self, names: Sequence[str]) -> "CostTable":
+    def among(self, names: Sequence[str]) -> CostTable:
         """For a table of these columns, one of which may be named like a formula."""
         return self._rewritten(lambda text: formulas.among(text, names))
 
-    def with_names(self, new: Mapping[str, str]) -> "CostTable":
+    def with_names(self, new: Mapping[str, str]) -> CostTable:
         table = self._rewritten(lambda text: formulas.renamed(text, new))
         return replace(
             table,
             limits=tuple(replace(own, per=own.per and new.get(own.per, own.per)) for own in table.limits),
         )
 
-    def with_limits(self, limits: Sequence[Limit]) -> "CostTable":
+    def with_limits(self, limits: Sequence[Limit]) -> CostTable:
         if len(limits) > MOST_LIMITS:
             raise InputError(f"There are {len(limits)} limits, but {MOST_LIMITS} is the most.")
         named, checked = {str(own): own for own in self.actions}, []

@@ -28,7 +28,7 @@ class Distribution:
     commonest: float  # the share of its most common value
 
     @classmethod
-    def binning(cls, name: str, role: Role, sample: np.ndarray, categories: int | None) -> "Distribution":
+    def binning(cls, name: str, role: Role, sample: np.ndarray, categories: int | None) -> Distribution:
         """Bins for a column, with no rows in them yet: its categories, or else the deciles of a sample."""
         known = sample[sample == sample]
         values, counts = np.unique(known, return_counts=True)
@@ -113,18 +113,18 @@ class Seen:
     least: float = math.inf  # this and the next only of a prior, an exposure or a cost
     most: float = -math.inf
 
-    def __add__(self, other: "Seen") -> "Seen":
+    def __add__(self, other: Seen) -> Seen:
         sums = self.counts + other.counts, self.below + other.below, self.above + other.above
         return Seen(*sums, min(self.least, other.least), max(self.most, other.most))
 
-    def __mul__(self, weight: float) -> "Seen":
+    def __mul__(self, weight: float) -> Seen:
         return Seen(self.counts * weight, self.below * weight, self.above * weight, self.least, self.most)
 
     def to_json(self) -> list[Any]:
         return [self.counts.tolist(), self.below, self.above, self.least, self.most]
 
     @classmethod
-    def from_json(cls, saved: list[Any]) -> "Seen":
+    def from_json(cls, saved: list[Any]) -> Seen:
         return cls(np.array(saved[0]), *saved[1:])
 
 

@@ -58,7 +58,7 @@ def parse(text: str) -> Formula:
         return text
     try:
         found = total()
-    except (ValueError, IndexError):
+    except ValueError, IndexError:
         return text
     return text if tokens or isinstance(found, float) else found
 

@@ -22,7 +22,7 @@ class Groups(NamedTuple):
     date_format: str | None = None
 
     @classmethod
-    def of(cls, table: Table, name: str | None) -> "Groups":
+    def of(cls, table: Table, name: str | None) -> Groups:
         if not name:
             return cls(pa.array([], pa.string()), np.empty(0, np.int32))
         values, places = table.distinct(name)

@@ -34,7 +34,7 @@ class Claims(NamedTuple):
         columns: Array,
         groups: Groups,
         weight: np.ndarray | None = None,
-    ) -> "Claims":
+    ) -> Claims:
         spent = [own.spend for own in costs.limits if own.spend is not None or weight is not None]
         spends = np.empty((len(spent), response.shape[1]))
         for at, cell in enumerate(spent):
@@ -54,7 +54,7 @@ class Allocation:
     labels: list[str]  # of the groups
 
     @classmethod
-    def of(cls, costs: CostTable, batches: Iterable[Claims], rows: int) -> "Allocation":
+    def of(cls, costs: CostTable, batches: Iterable[Claims], rows: int) -> Allocation:
         """The batches come in the input's order, and hold that many rows between them."""
         limits, first = costs.limits, next(batches := iter(batches))
         cost, spends = np.empty((len(costs.actions), rows)), np.empty((len(first.spends), rows))

@@ -106,7 +106,7 @@ class FittedPrior:
             [own.as_given(classes) for own in self.beliefs],
         )
 
-    def with_names(self, new: Mapping[str, str]) -> "FittedPrior":
+    def with_names(self, new: Mapping[str, str]) -> FittedPrior:
         def renamed(belief: Belief) -> Belief:
             conditions = (replace(own, column=new.get(own.column, own.column)) for own in belief.conditions)
             return replace(belief, conditions=tuple(conditions))
@@ -164,13 +164,13 @@ class FittedPrior:
         )
 
     @property
-    def base_alone(self) -> "FittedPrior":
+    def base_alone(self) -> FittedPrior:
         """The base rate, per unit of exposure where there is one."""
         return FittedPrior(self.base, self.intercept, exposure=self.exposure)
 
     def with_rules_moved(
         self, loss: Loss, evidence: np.ndarray | None = None, means: np.ndarray | None = None
-    ) -> "FittedPrior":
+    ) -> FittedPrior:
         """Blend each rule with that many rows of that mean response; by default, with none."""
         base, margins = loss.response(np.array(self.base)[:, None])[:, 0], []
         for at, belief in enumerate(self.beliefs):

@@ -68,7 +68,7 @@ class Wording:
     only: tuple[bool, ...] | None  # for each outcome, whether it gets reasons
 
     @classmethod
-    def of(cls, reasons: Reasons, names: Sequence[str], target: Target, outcomes: Sequence[Any]) -> "Wording":
+    def of(cls, reasons: Reasons, names: Sequence[str], target: Target, outcomes: Sequence[Any]) -> Wording:
         left, groups = {name: at for at, name in enumerate(names)}, {}
         for label, listed in (reasons.groups or {}).items():
             members = [str(name).strip() for name in listed]

@@ -75,7 +75,7 @@ class LabelledRows(Rows):
     group: Array  # a uint64 hash of the group column, if there is one
 
     @staticmethod
-    def of(matrix: Array, target: Array, weight: Array, group: Array = None) -> "LabelledRows":
+    def of(matrix: Array, target: Array, weight: Array, group: Array = None) -> LabelledRows:
         """Rows with no prior and no costs."""
         none = namespace(target).empty((0, len(target)), np.uint64)
         return LabelledRows(matrix, none, none, none, 0.0, target, weight, none if group is None else group)
@@ -89,7 +89,7 @@ class FoldedRows(LabelledRows):
     fold: Array
 
     @staticmethod
-    def of_labelled(rows: LabelledRows, key: Array, fold: Array) -> "FoldedRows":
+    def of_labelled(rows: LabelledRows, key: Array, fold: Array) -> FoldedRows:
         kept = vars(rows) | {"group": rows.group[:0].copy(), "key": key, "fold": fold.astype(np.int16)}
         return FoldedRows(**kept)
 

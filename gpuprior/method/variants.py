@@ -21,14 +21,14 @@ class Variants:
     noise: tuple[tuple[float, ...], ...]  # variants by columns, in ± pairs, shared by all rows
 
     @classmethod
-    def draw(cls, count: int, scale: float, columns: int, seed: int) -> "Variants":
+    def draw(cls, count: int, scale: float, columns: int, seed: int) -> Variants:
         if not 0 <= count <= MOST_VARIANTS:
             raise InputError(f"variants is {count:,}, but must be from 0 to the limit of {MOST_VARIANTS:,}.")
         half = np.random.default_rng(seed).standard_normal((-(-count // 2), 1, columns)).round(4)
         noise = np.concatenate([half, -half], axis=1).reshape(-1, columns)[:count]
         return cls(scale, tuple(map(tuple, noise.tolist())))
 
-    def by_column(self, order: Sequence[int]) -> "Variants":
+    def by_column(self, order: Sequence[int]) -> Variants:
         """The same noise, given out to the columns in that order."""
         return Variants(self.scale, tuple(map(tuple, np.array(self.noise)[:, np.argsort(order)].tolist())))
 

@@ -31,7 +31,7 @@ class Explainer:
         return {"model": self.model, "reference": self.reference}
 
     @cached_property
-    def _plan(self) -> "Plan":
+    def _plan(self) -> Plan:
         from gpuprior.forest.shap.plan import Plan  # most runs explain nothing
 
         reference = None if self.reference is None else self.model.features(self.reference.matrix)

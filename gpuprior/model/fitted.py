@@ -170,11 +170,11 @@ class Model:
         return self.variants.moves(self.profiles) if self.variants else Moves.none(len(self.schema.features))
 
     @cached_property
-    def uncalibrated(self) -> "Model":
+    def uncalibrated(self) -> Model:
         forest = self.forest if self.raw_values is None else self.forest.with_leaf_values(self.raw_values)
         return replace(self, forest=forest, raw_values=None, variants=None)
 
-    def with_names(self, new: Mapping[str, str]) -> "Model":
+    def with_names(self, new: Mapping[str, str]) -> Model:
         """A model that went by position, with the names of a table's columns."""
         features = tuple(replace(own, name=new[own.name]) for own in self.schema.features)
         settings, listed = dict(self.history.settings), (self.reasons and self.reasons.groups) or {}
@@ -193,7 +193,7 @@ class Model:
             reasons=self.reasons and replace(self.reasons, groups=groups),
         )
 
-    def with_costs(self, costs: Costs | None, limits: Sequence[Limit] | None = None) -> "Model":
+    def with_costs(self, costs: Costs | None, limits: Sequence[Limit] | None = None) -> Model:
         """Either takes the place of the model's own, and leaves the other as it is."""
         table = self.costs if costs is None else cost_tables.resolve(costs, self.target)
         if table is None and limits:
@@ -203,12 +203,12 @@ class Model:
         kept = self.costs.limits if self.costs else ()
         return replace(self, costs=table.with_limits(kept if limits is None else limits))
 
-    def with_costs_among(self, names: Callable[[], Sequence[str]]) -> "Model":
+    def with_costs_among(self, names: Callable[[], Sequence[str]]) -> Model:
         """For a table whose `names` may include one that looks like a cost's formula."""
         costs = self.costs.among(names()) if self.costs and self.costs.has_formulas else self.costs
         return self if costs == self.costs else replace(self, costs=costs)
 
-    def with_reasons(self, reasons: Reasons | int | None) -> "Model":
+    def with_reasons(self, reasons: Reasons | int | None) -> Model:
         """A count alone keeps the model's own groups. They are checked at once."""
         if reasons is None:
             return self
@@ -222,7 +222,7 @@ class Model:
             _ = model.wording
         return model
 
-    def with_variants(self, count: int | None) -> "Model":
+    def with_variants(self, count: int | None) -> Model:
         if count is None or count == (len(self.variants.noise) if self.variants else 0):
             return self
         if not self.profiles:

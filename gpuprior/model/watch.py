@@ -48,7 +48,7 @@ class Observed:
     columns: list[Seen]
     unseen: np.ndarray  # for each feature
 
-    def __add__(self, other: "Observed") -> "Observed":
+    def __add__(self, other: Observed) -> Observed:
         columns = [mine + theirs for mine, theirs in zip(self.columns, other.columns, strict=True)]
         return Observed(self.rows + other.rows, columns, self.unseen + other.unseen)
 
@@ -56,7 +56,7 @@ class Observed:
         return [self.rows, [own.to_json() for own in self.columns], self.unseen.tolist()]
 
     @classmethod
-    def from_json(cls, saved: list[Any]) -> "Observed":
+    def from_json(cls, saved: list[Any]) -> Observed:
         return cls(saved[0], list(map(Seen.from_json, saved[1])), np.array(saved[2]))
 
 

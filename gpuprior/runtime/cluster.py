@@ -62,7 +62,7 @@ class Cluster(Runner):
             workers = self.client.sync(
                 self.client.scheduler.identity, n_workers=-1, callback_timeout=self.timeout
             )["workers"]
-        except (OSError, AttributeError, RuntimeError, futures.CancelledError):
+        except OSError, AttributeError, RuntimeError, futures.CancelledError:
             raise ResourceError(
                 f"The Dask scheduler has gone, or has not answered for {self.timeout:g} s."
             ) from None
@@ -83,9 +83,9 @@ class Cluster(Runner):
         """Dask has many errors for a scheduler that has gone, so after any we ask whether it has."""
         try:
             yield
-        except (InputError, ResourceError):
+        except InputError, ResourceError:
             raise
-        except (Exception, asyncio.CancelledError):
+        except Exception, asyncio.CancelledError:
             self._roll_call()
             raise
 
@@ -191,7 +191,7 @@ class OnCluster[T](Partitions[T]):
         super().__init__(items)
         self._cluster, self._homes, self._resident = cluster, homes, resident
 
-    def map[R](self, work: Callable[..., R], *each: Sequence[Any]) -> "OnCluster[R]":
+    def map[R](self, work: Callable[..., R], *each: Sequence[Any]) -> OnCluster[R]:
         shared = self._cluster.share(work)
         made = [
             self._cluster.submit(
@@ -210,7 +210,7 @@ class OnCluster[T](Partitions[T]):
         while pending:
             yield self._cluster.result(pending.pop(), self._homes if self._resident else ())
 
-    def only(self, kept: Sequence[Any]) -> "OnCluster[T]":
+    def only(self, kept: Sequence[Any]) -> OnCluster[T]:
         places = [at for at, keep in enumerate(kept) if keep]
         return OnCluster(
             self._cluster,
@@ -219,13 +219,13 @@ class OnCluster[T](Partitions[T]):
             self._resident,
         )
 
-    def joined(self, other: Partitions[T]) -> "OnCluster[T]":
+    def joined(self, other: Partitions[T]) -> OnCluster[T]:
         assert isinstance(other, OnCluster)
         return OnCluster(
             self._cluster, self._items + other._items, [*self._homes, *other._homes], self._resident
         )
 
-    def pooled(self) -> "OnCluster[list[T]]":
+    def pooled(self) -> OnCluster[list[T]]:
         return OnCluster(self._cluster, [self._items], self._homes[:1], self._resident)
 
     def in_step[R](self, work: Callable[[list[T]], R], anchors: Sequence[Any] | None = None) -> R:

@@ -16,7 +16,7 @@ TIMEOUT = 60.0  # seconds for which a cluster's scheduler or a worker may be sil
 
 def merge(a: Any, b: Any) -> Any:
     """`a + b`, with tuples added member by member."""
-    return tuple(map(merge, a, b)) if type(a) is tuple else a + b
+    return tuple(map(merge, a, b, strict=True)) if type(a) is tuple else a + b
 
 
 class Partitions[T]:
@@ -30,7 +30,7 @@ class Partitions[T]:
     def __len__(self) -> int:
         return len(self._items)
 
-    def map[R](self, work: Callable[..., R], *each: Sequence[Any]) -> "Partitions[R]":
+    def map[R](self, work: Callable[..., R], *each: Sequence[Any]) -> Partitions[R]:
         """Apply `work` to every partition, with that partition's entry of each extra sequence."""
         return Partitions(threads.each(lambda args: work(*args), list(zip(self._items, *each, strict=True))))
 
@@ -41,17 +41,17 @@ class Partitions[T]:
     def sum[R](self, work: Callable[[T], R]) -> R:
         return reduce(merge, self.results(work))
 
-    def only(self, kept: Sequence[Any]) -> "Partitions[T]":
+    def only(self, kept: Sequence[Any]) -> Partitions[T]:
         return Partitions([item for item, keep in zip(self._items, kept, strict=True) if keep])
 
-    def joined(self, other: "Partitions[T]") -> "Partitions[T]":
+    def joined(self, other: Partitions[T]) -> Partitions[T]:
         return Partitions(self._items + other._items)
 
-    def paired[R](self, other: "Partitions[R]") -> "Partitions[tuple[T, R]]":
+    def paired[R](self, other: Partitions[R]) -> Partitions[tuple[T, R]]:
         """Each partition with its like in `other`, which was mapped from the same ones."""
         return self.map(lambda *pair: pair, other._items)
 
-    def pooled(self) -> "Partitions[list[T]]":
+    def pooled(self) -> Partitions[list[T]]:
         """One partition that lists them all, for a library that cannot work in pieces."""
         return Partitions([self._items])
 

@@ -29,8 +29,7 @@ def cores() -> int:
         asked = psutil.Process().environ().get("OMP_NUM_THREADS", "")
     if asked.isdigit() and int(asked):
         return int(asked)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *quotas(Path("/"))])
+    return min([os.process_cpu_count() or 1, *quotas(Path("/"))])
 
 
 def quotas(root: Path) -> Iterator[int]:
@@ -70,7 +69,7 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "gpuprior", initializer=_allowed.set, initargs=(1,))
 
 
-def stream[T, R](work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+def stream[T, R](work: Callable[[T], R], items: Iterable[T]) -> Generator[R]:
     """Yield `work(item)` in order, with only a few items in memory at a time."""
     threads = count()
     if threads == 1:

@@ -18,7 +18,7 @@ class Counts:
     def rows(self) -> int:
         return self.columns.rows
 
-    def __add__(self, other: "Counts") -> "Counts":
+    def __add__(self, other: Counts) -> Counts:
         return Counts(
             self.columns + other.columns, self.decisions + other.decisions, self.escaped + other.escaped
         )
@@ -27,5 +27,5 @@ class Counts:
         return {"rows": self.rows, "columns": self.columns.to_json(), "decisions": self.decisions.tolist()}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Counts":
+    def from_json(cls, saved: dict[str, Any]) -> Counts:
         return cls(Observed.from_json(saved["columns"]), np.array(saved["decisions"], np.int64))

@@ -34,11 +34,11 @@ class Walked:
     columns: Observed
     chosen: Array = None  # each row's action, where limits have settled that
 
-    def on_host(self, *, features: bool) -> "Walked":
+    def on_host(self, *, features: bool) -> Walked:
         rows = self.rows if features else self.rows.for_costs
         return replace(self, rows=rows.on_host(), response=to_host(self.response))
 
-    def moved(self, device: Device) -> "Walked":
+    def moved(self, device: Device) -> Walked:
         return replace(
             self,
             rows=self.rows.moved(device),
@@ -112,7 +112,7 @@ class Work:
     account: dict[str, Any]  # of the limits
 
     @classmethod
-    def of(cls, scorer: Scorer, partitions: list[list[Piece]], runner: Runner) -> "Work":
+    def of(cls, scorer: Scorer, partitions: list[list[Piece]], runner: Runner) -> Work:
         def parts(wanted: list[bool]) -> Partitions[tuple[int, Any]]:
             return runner.distribute(list(compress(enumerate(partitions), wanted)))
 

@@ -71,7 +71,7 @@ class Boosting:
         events, hessian = parts.sum(sums)
         return (events or 1) / hessian  # as for counts, an event is worth about 1
 
-    def sharing_cuts(self, parts: Partitions[FoldedRows]) -> "Boosting":
+    def sharing_cuts(self, parts: Partitions[FoldedRows]) -> Boosting:
         if parts.remote:  # a matrix cannot leave the process that made it
             return self
         return replace(self, cuts=parts.in_step(self.binning.cuts))

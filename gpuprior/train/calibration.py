@@ -55,11 +55,11 @@ class Calibration:
     weights: list[np.ndarray]  # per fold
     strength: float
 
-    def towards(self, other: "Calibration", share: float) -> "Calibration":
+    def towards(self, other: Calibration, share: float) -> Calibration:
         def between(mine: Any, theirs: Any) -> Any:
             return mine + share * (theirs - mine)
 
-        weights = list(map(between, self.weights, other.weights))
+        weights = list(map(between, self.weights, other.weights, strict=True))
         strength = other.strength if share else self.strength
         return Calibration(
             between(self.slope, other.slope), between(self.intercept, other.intercept), weights, strength
@@ -107,7 +107,7 @@ class _Folds:
     counts: np.ndarray | None  # of each class
 
     @property
-    def first(self) -> "_Folds":
+    def first(self) -> _Folds:
         alone = self.parts.map(lambda folds: folds[:1])
         return replace(self, parts=alone, sizes=self.sizes[:1], rounds=self.rounds[:1])
 
@@ -158,7 +158,7 @@ class _Folds:
             if solver == "native"
             else solvers.external(solver, designs, self.rounds, STRENGTHS)
         )
-        for strength, weights in zip(STRENGTHS, map(self._by_fold, path), strict=False):
+        for strength, weights in zip(STRENGTHS, map(self._by_fold, path), strict=True):
             held_out = self.parts.paired(self._plain).map(partial(_corrected, scaling, weights))
             line = fit_line(held_out.map(lambda own: own.points), loss, 2, INTERCEPT_SD)
             trees, leaves = line.slopes.tolist()

@@ -73,7 +73,7 @@ def _parsed(params: Mapping[str, Any], key: str) -> Any:
             else value
         )
         return value if value is None or isinstance(value, Mapping) else list(value)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise InputError(
             f"xgb_params has {key} = {params[key]!r}, which is neither a table nor a list."
         ) from None

@@ -30,7 +30,7 @@ class Ensemble:
     every_class: bool  # its training rows held them all
 
     @classmethod
-    def of(cls, loss: Loss, training: Answers, *, boosted: bool, classes: int) -> "Ensemble":
+    def of(cls, loss: Loss, training: Answers, *, boosted: bool, classes: int) -> Ensemble:
         return cls(loss, training.leaves.max(axis=1) + 2, boosted, classes == max(2, loss.outputs))
 
     def leaves(self, answers: Answers, device: Device) -> Leaves:

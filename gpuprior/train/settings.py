@@ -75,7 +75,7 @@ class Settings(Section):
         """As a model's history keeps them."""
         return self.model_dump(include=set(Settings.model_fields))
 
-    def changed(self, changes: Mapping[str, Any], source: str) -> "Settings":
+    def changed(self, changes: Mapping[str, Any], source: str) -> Settings:
         """With these values. A key that is not one of ours is XGBoost's."""
         own = {key: value for key, value in changes.items() if key in Settings.model_fields}
         theirs = {key.removeprefix("xgb_params."): value for key, value in changes.items() if key not in own}

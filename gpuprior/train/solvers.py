@@ -4,7 +4,6 @@ A solver yields leaf weights, for all the folds end to end, at each strength τ 
 minimise each fold's loss of `margin + Σ w[leaf]`, plus `rounds / τ² · |w|² / 2`.
 """
 
-import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -187,9 +186,4 @@ def _regression(solver: str, penalty: float) -> Any:
         return rapids("cuml").LogisticRegression(C=1 / penalty, max_iter=1000, tol=1e-6, output_type="numpy")
     from sklearn.linear_model import LogisticRegression
 
-    strength = (
-        {"alpha": penalty}
-        if "alpha" in inspect.signature(LogisticRegression).parameters
-        else {"C": 1 / penalty}
-    )
-    return LogisticRegression(**strength, max_iter=1000, tol=1e-6)
+    return LogisticRegression(alpha=penalty, max_iter=1000, tol=1e-6)

@@ -30,7 +30,7 @@ def within(kept, found):
     if isinstance(kept, dict):
         return all(within(own, found[key]) for key, own in kept.items())
     if isinstance(kept, list):
-        return len(kept) == len(found) and all(map(within, kept, found))
+        return len(kept) == len(found) and all(map(within, kept, found, strict=True))
     return found == (pytest.approx(kept, rel=1e-9) if isinstance(kept, float) else kept)
 
 

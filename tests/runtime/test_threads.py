@@ -36,7 +36,7 @@ def test_a_control_groups_quota_is_found(tmp_path, group, files, expected):
 
 def test_the_least_quota_bounds_the_cores(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 64)
     monkeypatch.setattr(threads, "quotas", lambda _: [8, 3])
     assert threads.cores.__wrapped__() == 3
 
@@ -45,7 +45,7 @@ def test_a_local_cluster_does_not_take_its_clients_threads():
     script = """
 import distributed, os
 from gpuprior.runtime import threads
-os.sched_getaffinity, threads.quotas = lambda _: range(5), lambda _: []
+os.process_cpu_count, threads.quotas = lambda: 5, lambda _: []
 with distributed.LocalCluster(n_workers=1, dashboard_address="127.0.0.1:0") as cluster:
     print(threads.cores(), *cluster.get_client().run(lambda: threads.cores()).values())
 """

@@ -65,7 +65,7 @@ def _work(layout: Layout, parts: Sequence[Tables | Tour], grid: float = 0.0) -> 
     )
 
 
-def add(forest: Forest, parts: "Sequence[Part]", matrix: np.ndarray, out: np.ndarray) -> None:
+def add(forest: Forest, parts: Sequence[Part], matrix: np.ndarray, out: np.ndarray) -> None:
     """Threads share the rows, or if those are few, the parts."""
     layout, source, steps = layout_of(forest), flat(matrix), [own.steps for own in parts]
 

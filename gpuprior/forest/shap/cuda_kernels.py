@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 CARRIED_BYTES = 1 << 28  # of one launch's rows
 
 
-def add(forest: Forest, parts: "Sequence[Part]", matrix: Array, out: Array) -> None:
+def add(forest: Forest, parts: Sequence[Part], matrix: Array, out: Array) -> None:
     for part in parts:
         _add(forest, part, matrix, out)
 
 
-def _add(forest: Forest, part: "Part", matrix: Array, out: Array) -> None:
+def _add(forest: Forest, part: Part, matrix: Array, out: Array) -> None:
     (host, layout), steps = cuda.layout_of(forest), part.steps
     arrays = cuda.resident(
         part.layouts, lambda: list(map(cp.asarray, [*host.split_places[:, steps.number], *steps[1:]]))

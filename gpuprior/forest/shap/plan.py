@@ -42,7 +42,7 @@ class Plan:
     others: list[Callable[[], Tables | Tour]]
 
     @classmethod
-    def of(cls, forest: Forest, reference: np.ndarray | None = None) -> "Plan":
+    def of(cls, forest: Forest, reference: np.ndarray | None = None) -> Plan:
         """`reference` is features by rows, on the host. Without it, the covers stand for training's rows."""
         key = "covers" if reference is None else blake2b(np.ascontiguousarray(reference).data).digest()
         with _one_at_a_time:

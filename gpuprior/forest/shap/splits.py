@@ -29,7 +29,7 @@ class Splits(NamedTuple):
     is_leaf: np.ndarray  # by side
     values: np.ndarray  # by side, or 0
 
-    def at(self, places: np.ndarray | slice) -> "Splits":
+    def at(self, places: np.ndarray | slice) -> Splits:
         """Some whole trees, or the start of one."""
         return Splits(*(own[places] for own in self))
 

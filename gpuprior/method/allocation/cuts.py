@@ -27,7 +27,7 @@ class Cuts(NamedTuple):
     duals: np.ndarray  # the prices, negated, and then the mixture's cost
 
     @classmethod
-    def empty(cls, limits: int) -> "Cuts":
+    def empty(cls, limits: int) -> Cuts:
         size, count = limits + 1, 2 * limits + MOST_TRIALS
         columns = np.zeros((count, size))
         columns[: 2 * limits, :limits] = np.vstack([np.eye(limits), -np.eye(limits)])

@@ -44,7 +44,7 @@ class Scale(NamedTuple):
     stake: float  # how far apart a typical row's costs are
 
     @classmethod
-    def of(cls, problem: Problem) -> "Scale":
+    def of(cls, problem: Problem) -> Scale:
         stake = float(np.ptp(problem.cost[:, :: 1 + problem.rows // SAMPLE], axis=0).mean()) or 1.0
         unit = np.array([(problem.spends[at].mean() or 1.0) if at >= 0 else 1.0 for at in problem.spend])
         return cls(unit, stake / unit, stake)

@@ -38,18 +38,18 @@ class Problem(NamedTuple):
         sizes[:, self.per] = np.bincount(self.group, minlength=len(sizes))[:, None]
         return sizes
 
-    def of(self, rows: np.ndarray, allowed: np.ndarray) -> "Problem":
+    def of(self, rows: np.ndarray, allowed: np.ndarray) -> Problem:
         group = self.group[rows] if len(self.group) else self.group
         return self._replace(
             cost=self.cost.take(rows, 1), spends=self.spends.take(rows, 1), group=group, allowed=allowed
         )
 
-    def sample(self, rows: np.ndarray) -> "Problem":
+    def sample(self, rows: np.ndarray) -> Problem:
         """Those rows, with their share of each limit."""
         few = self.of(rows, self.allowed)
         return few._replace(allowed=self.allowed * few.sizes() / self.sizes().clip(1))
 
-    def pooled(self) -> "Problem":
+    def pooled(self) -> Problem:
         """With each limit's groups as one."""
         return self._replace(
             group=self.group[:0], per=self.per & False, allowed=self.allowed.sum(0, keepdims=True)

@@ -33,7 +33,7 @@ class _Work(NamedTuple):
     spent: np.ndarray  # the regret of the rows before it
 
     @classmethod
-    def empty(cls, problem: Problem) -> "_Work":
+    def empty(cls, problem: Problem) -> _Work:
         size, actions = CORE + 1, len(problem.cost)
         integers = (np.empty(shape, np.int64) for shape in (size, (size, actions), size))
         rows, ranked, turns = integers

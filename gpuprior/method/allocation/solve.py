@@ -164,7 +164,7 @@ def curves(problem: Problem, cost: float) -> list[dict[float, float]]:
         try:
             found = solve(scaled).cost if whole else bound(scaled, relax(scaled).mixture.best)
             return found * problem.rows / few.rows
-        except (Infeasible, NotFound):
+        except Infeasible, NotFound:
             return None
 
     if not few.rows or (here := least(0, 1.0)) is None:
